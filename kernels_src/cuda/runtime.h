@@ -1,0 +1,132 @@
+// The host's side of a launch: errors, the current device, and what a kernel may use there.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <stdexcept>
+#include <string>
+
+#include "ffi/backend.h"
+
+namespace specdec::cuda {
+
+inline void check(cudaError_t error, const char* doing) {
+  if (error == cudaSuccess) return;
+  cudaGetLastError();
+  std::string text = std::string("specdec_jit: ") + doing + " failed: " + cudaGetErrorString(error);
+  if (error == cudaErrorInsufficientDriver) {
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    text += " (the kernels were built with CUDA " + std::to_string(CUDART_VERSION / 1000) +
+            ", and the driver supports CUDA " + std::to_string(driver / 1000) + ")";
+  }
+  throw std::runtime_error(text);
+}
+
+class OnDevice {
+ public:
+  explicit OnDevice(int device) : device_(device) {
+    check(cudaGetDevice(&before_), "finding the current device");
+    if (before_ != device_) check(cudaSetDevice(device_), "selecting the tensors' device");
+  }
+  ~OnDevice() {
+    if (before_ != device_) cudaSetDevice(before_);
+  }
+
+ private:
+  int device_, before_ = 0;
+};
+
+// Permits set-up calls that are not stream work while some stream is being captured.
+class OutsideCapture {
+ public:
+  OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// What one kernel can count on, on one device.
+struct Capacity {
+  bool from_sm90;  // the kernel was built with clusters and programmatic dependent launch
+  int processors;
+  int warps;        // resident on one processor
+  int block_warps;  // at most
+  int team_blocks;  // at most
+};
+
+template <class... Args>
+class Kernel {
+ public:
+  explicit Kernel(void (*entry)(Args...)) : entry_(entry) {}
+
+  // For the current device, whose number is `device`.
+  Capacity capacity(int device) {
+    const std::lock_guard<std::mutex> lock(mutex_);
+    const auto known = capacities_.find(device);
+    return known != capacities_.end() ? known->second : capacities_[device] = measure(device);
+  }
+
+  void launch(const Launch& launch, const Capacity& capacity, int64_t teams, int team_blocks,
+              int warps, size_t shared_bytes, const Args&... args) const {
+    cudaLaunchAttribute attributes[2]{};
+    cudaLaunchConfig_t config{dim3(teams * team_blocks),
+                              dim3(warps * 32),
+                              shared_bytes,
+                              static_cast<cudaStream_t>(launch.stream),
+                              attributes,
+                              0};
+    if (team_blocks > 1) {
+      attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+      attributes[config.numAttrs++].val.clusterDim = {unsigned(team_blocks), 1, 1};
+    }
+    if (launch.pdl && capacity.from_sm90) {
+      attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    check(cudaLaunchKernelEx(&config, entry_, args...), "launching a kernel");
+  }
+
+ private:
+  Capacity measure(int device) const {
+    const OutsideCapture outside;
+    const auto attribute = [&](cudaDeviceAttr which) {
+      int value = 0;
+      check(cudaDeviceGetAttribute(&value, which, device), "reading the device's properties");
+      return value;
+    };
+    cudaFuncAttributes kernel;
+    check(cudaFuncGetAttributes(&kernel, entry_), "loading a kernel");
+    const int shared = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kernel.sharedSizeBytes;
+    check(cudaFuncSetAttribute(entry_, cudaFuncAttributeMaxDynamicSharedMemorySize, shared),
+          "raising a kernel's shared memory");
+    constexpr int kWarps = 4;  // one for each of a processor's schedulers
+    int blocks = 0;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, entry_, kWarps * 32, 0),
+          "finding a kernel's occupancy");
+    Capacity capacity{kernel.ptxVersion >= 90, attribute(cudaDevAttrMultiProcessorCount),
+                      blocks * kWarps, kernel.maxThreadsPerBlock / 32, 1};
+    if (capacity.from_sm90 && attribute(cudaDevAttrClusterLaunch)) {
+      if (cudaFuncSetAttribute(entry_, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)) {
+        cudaGetLastError();  // then the query below gives the portable size
+      }
+      const cudaLaunchConfig_t config{dim3(16), dim3(capacity.block_warps * 32)};
+      check(cudaOccupancyMaxPotentialClusterSize(&capacity.team_blocks, entry_, &config),
+            "finding the largest cluster");
+      capacity.team_blocks = std::clamp(capacity.team_blocks, 1, 16);
+    }
+    return capacity;
+  }
+
+  void (*entry_)(Args...);
+  std::mutex mutex_;
+  std::map<int, Capacity> capacities_;
+};
+
+}  // namespace specdec::cuda

@@ -1,0 +1,107 @@
+// Reduces a row in one fixed order, whichever blocks and warps did the reading.
+//
+// One warp folds a stripe's tiles in turn into a summary; the summaries meet in a table; whoever
+// needs the row's tally folds the table. A scale of 0 means an argmax throughout.
+#pragma once
+
+#include "cuda/tile.cuh"
+
+namespace specdec::cuda {
+
+struct alignas(16) Summary {
+  float max;
+  float mass;  // the total weight, relative to `max`
+  int index;   // in an argmax the first token at `max`, and in a draw stripe * kLanes + lane
+};
+
+// Unlike `weight`, gives 0 and not NaN where everything so far is -inf.
+SPECDEC_INLINE float partial_weight(float logit, float max, float scale) {
+  return weight(logit, fmaxf(max, -FLT_MAX), scale);
+}
+
+// This lane's share of a tile whose largest logit is `max`.
+template <class Tile>
+SPECDEC_INLINE Summary weigh_tile(const Tile& tile, float max, float scale) {
+  const auto weight_at = [&](int place) { return partial_weight(tile[place], max, scale); };
+  return {max, sum_values<kLaneSize>(weight_at), 0};
+}
+
+template <int kRun = kRunSize, class Tile>
+SPECDEC_INLINE Summary argmax_tile(const Tile& tile, float max, int tile_index) {
+  int distances[4] = {kMaxVocabulary, kMaxVocabulary, kMaxVocabulary, kMaxVocabulary};
+#pragma unroll
+  for (int place = kLaneSize - 1; place >= 0; --place) {
+    if (tile[place] == max) distances[place % 4] = token_at<kRun>(0, 0, place);
+  }
+  const int distance = min(min(distances[0], distances[1]), min(distances[2], distances[3]));
+  return {max, 0.f, token_at<kRun>(tile_index, lane_id(), 0) + distance};
+}
+
+// One lane's shares of two tiles, `a` being the earlier.
+SPECDEC_INLINE Summary merge(const Summary& a, const Summary& b, float scale) {
+  const float max = max_or_nan(a.max, b.max);
+  const float mass =
+      fmaf(a.mass, partial_weight(a.max, max, scale), b.mass * partial_weight(b.max, max, scale));
+  return {max, mass, b.max > a.max ? b.index : a.index};
+}
+
+// From the lanes' shares of a stripe to the whole, without a draw.
+SPECDEC_INLINE Summary across_lanes(const Summary& share, float scale) {
+  if (scale == 0.f) return {share.max, 0.f, __reduce_min_sync(kAllLanes, share.index)};
+  return {share.max, warp_sum(share.mass), 0};
+}
+
+// A warp's view of a table of summaries. Lane l looks after stripes l, l + 32 and so on.
+template <int kCount>
+class Table {
+ public:
+  static constexpr int kEach = kCount / kLanes;
+
+  SPECDEC_INLINE Table(const Summary* summaries, int count)
+      : own_(summaries + lane_id()), left_(count - lane_id()) {
+    max_ = warp_max(max_values<kEach>([&](int i) { return part(i).max; }));
+  }
+
+  SPECDEC_INLINE float max() const { return max_; }
+
+  SPECDEC_INLINE int argmax() const {
+    int first = INT32_MAX;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) first = min(first, part(i).max == max_ ? part(i).index : first);
+    return __reduce_min_sync(kAllLanes, first);
+  }
+
+  SPECDEC_INLINE float mass(float scale) const {
+    return warp_sum(sum_values<kEach>([&](int i) { return mass_of(i, scale); }));
+  }
+
+  SPECDEC_INLINE Summary whole(float scale) const {
+    return scale > 0.f ? Summary{max_, mass(scale), -1} : Summary{max_, 1.f, argmax()};
+  }
+
+  // The `index` of the stripe that wins, or -1 if none has any weight.
+  SPECDEC_INLINE int race(float scale, const float (&boosts)[kEach]) const {
+    Runner runner;
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) runner.enter(part(i).index, mass_of(i, scale) * boosts[i]);
+    return runner.warp_winner();
+  }
+
+ private:
+  SPECDEC_INLINE Summary part(int i) const {
+    const Summary& stored = own_[i * kLanes];
+    const bool exists = i * kLanes < left_;
+    return {exists ? stored.max : -INFINITY, exists ? stored.mass : 0.f,
+            exists ? stored.index : INT32_MAX};
+  }
+
+  SPECDEC_INLINE float mass_of(int i, float scale) const {
+    return part(i).mass * partial_weight(part(i).max, max_, scale);
+  }
+
+  const Summary* own_;
+  int left_;
+  float max_;
+};
+
+}  // namespace specdec::cuda

@@ -1,0 +1,220 @@
+// A lane's share of a tile, in registers. There are two kinds, which give the same values:
+//   load(row, tile, first_place)  starts the loads of kCount places, without waiting for them
+//   settle(row)                   comes before any use
+//   [place], max()                the logits
+#pragma once
+
+#include <type_traits>
+
+#include "cuda/warp.cuh"
+#include "rules/row.h"
+
+namespace specdec::cuda {
+
+// Four chains at once hide the latency of `fold`.
+template <int kCount, class Value, class Fold>
+SPECDEC_INLINE auto fold_values(Value value, Fold fold) {
+  if constexpr (kCount == 1) {
+    return value(0);
+  } else {
+    decltype(value(0)) chains[4] = {value(0), value(1), value(2), value(3)};
+#pragma unroll
+    for (int i = 4; i < kCount; ++i) chains[i % 4] = fold(chains[i % 4], value(i));
+    return fold(fold(chains[0], chains[1]), fold(chains[2], chains[3]));
+  }
+}
+
+template <int kCount, class Value>
+SPECDEC_INLINE float sum_values(Value value) {
+  return fold_values<kCount>(value, [](float a, float b) { return a + b; });
+}
+
+template <int kCount, class Value>
+SPECDEC_INLINE float max_values(Value value) {
+  return fold_values<kCount>(value, [](float a, float b) { return max_or_nan(a, b); });
+}
+
+template <Dtype kDtype>
+SPECDEC_INLINE float unpack(uint32_t pair, int which) {
+  if constexpr (kDtype == Dtype::kBFloat16) {
+    return __uint_as_float(which ? pair & 0xffff0000u : pair << 16);
+  } else {
+    return from_half(uint16_t(which ? pair >> 16 : pair));
+  }
+}
+
+// For aligned rows made of whole runs. Words past the end of the row become `blank`.
+template <class T, int kRun, int kCount>
+SPECDEC_INLINE void load_vectors(uint32_t* words, const Row& row, int tile, int first_place,
+                                 uint32_t blank) {
+  constexpr int kPerWord = 4 / sizeof(T), kWords = kRun < 4 * kPerWord ? 2 : 4;
+  const int first = token_at<kRun>(tile, lane_id(), first_place);
+  const size_t base = __cvta_generic_to_global(row.data) + uint32_t(first * sizeof(T));
+  const auto load = [&](int place) {
+    uint32_t* w = words + place / kPerWord;
+    const size_t at = base + token_at<kRun>(0, 0, place) * sizeof(T);
+    if constexpr (kWords == 4) {
+      asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "l"(at));
+    } else {
+      asm volatile("ld.global.L1::no_allocate.v2.b32 {%0, %1}, [%2];"
+                   : "=r"(w[0]), "=r"(w[1])
+                   : "l"(at));
+    }
+  };
+  if ((tile + 1) * kTileSize <= row.size) {
+#pragma unroll
+    for (int place = 0; place < kCount; place += kWords * kPerWord) load(place);
+    return;
+  }
+#pragma unroll
+  for (int i = 0; i < kCount / kPerWord; ++i) words[i] = blank;
+#pragma unroll
+  for (int place = 0; place < kCount; place += kWords * kPerWord) {
+    if (token_at<kRun>(0, 0, place) < row.size - first) load(place);
+  }
+}
+
+// For aligned logits of one dtype, the usual case. 16-bit ones stay packed, so two tiles fit.
+template <Dtype kDtype, int kRun = kRunSize, int kPlaces = kLaneSize>
+class PackedTile {
+ public:
+  static constexpr bool kTwoFit = kDtype != Dtype::kFloat32;
+  using Half = PackedTile<kDtype, kRun, kTwoFit ? kLaneSize : kLaneSize / 2>;  // what fits twice
+  static constexpr int kCount = kPlaces;
+
+  SPECDEC_INLINE void load(const Row& row, int tile, int first_place = 0) {
+    using Stored = std::conditional_t<kTwoFit, uint16_t, uint32_t>;
+    const uint32_t blank = Row{nullptr, 0, 0, kDtype, false}.blank() * (kTwoFit ? 0x10001u : 1u);
+    load_vectors<Stored, kRun, kCount>(words_, row, tile, first_place, blank);
+  }
+
+  SPECDEC_INLINE void settle(const Row&) {}
+
+  SPECDEC_INLINE float operator[](int place) const {
+    if constexpr (kTwoFit) return unpack<kDtype>(words_[place / 2], place % 2);
+    if constexpr (!kTwoFit) return __uint_as_float(words_[place]);
+  }
+
+  SPECDEC_INLINE float max() const {
+    if constexpr (kTwoFit) {
+      const uint32_t pair =
+          fold_values<kCount / 2>([&](int i) { return words_[i]; }, larger_halves);
+      return max_or_nan(unpack<kDtype>(pair, 0), unpack<kDtype>(pair, 1));
+    } else {
+      return max_values<kCount>([&](int place) { return (*this)[place]; });
+    }
+  }
+
+ private:
+  SPECDEC_INLINE static uint32_t larger_halves(uint32_t a, uint32_t b) {
+    if constexpr (kDtype == Dtype::kBFloat16) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    if constexpr (kDtype == Dtype::kFloat16) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+  }
+
+  uint32_t words_[kTwoFit ? kCount / 2 : kCount];
+};
+
+// For a row of any dtype, stride and alignment.
+template <int kRun = kRunSize, int kPlaces = kLaneSize>
+class AnyTile {
+ public:
+  static constexpr bool kTwoFit = false;
+  using Half = AnyTile<kRun, kLaneSize / 2>;
+  static constexpr int kCount = kPlaces;
+
+  SPECDEC_INLINE void load(const Row& row, int tile, int first_place = 0) {
+    const bool whole_runs = row.size % kRun == 0 || (tile + 1) * kTileSize <= row.size;
+    const bool vectors =
+        whole_runs && row.step == row.width() && reinterpret_cast<uintptr_t>(row.data) % 16 == 0;
+    if (row.width() == 4) {
+      if (vectors)
+        return load_vectors<uint32_t, kRun, kCount>(words_, row, tile, first_place, row.blank());
+      return load_scalars<uint32_t>(row, tile, first_place);
+    }
+    if (vectors) {
+      load_vectors<uint16_t, kRun, kCount>(words_, row, tile, first_place, row.blank() * 0x10001u);
+    } else {
+      load_scalars<uint16_t>(row, tile, first_place);
+#pragma unroll
+      for (int i = 0; i < kCount; i += 2)
+        words_[i / 2] = __byte_perm(words_[i], words_[i + 1], 0x5410);
+    }
+    // Left undefined, these would pin their registers for the whole kernel.
+#pragma unroll
+    for (int i = kCount / 2; i < kCount; ++i) words_[i] = 0;
+  }
+
+  SPECDEC_INLINE void settle(const Row& row) {
+    if (row.dtype == Dtype::kBFloat16) widen<Dtype::kBFloat16>();
+    if (row.dtype == Dtype::kFloat16) widen<Dtype::kFloat16>();
+    if (row.holds_probabilities) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) words_[i] = __float_as_uint(log_of_two((*this)[i]));
+    }
+  }
+
+  SPECDEC_INLINE float operator[](int place) const { return __uint_as_float(words_[place]); }
+
+  SPECDEC_INLINE float max() const {
+    return max_values<kCount>([&](int place) { return (*this)[place]; });
+  }
+
+ private:
+  template <Dtype kDtype>
+  SPECDEC_INLINE void widen() {
+#pragma unroll
+    for (int i = kCount - 1; i >= 0; --i)
+      words_[i] = __float_as_uint(unpack<kDtype>(words_[i / 2], i % 2));
+  }
+
+  template <class T>
+  SPECDEC_INLINE void load_scalars(const Row& row, int tile, int first_place) {
+    const int first = token_at<kRun>(tile, lane_id(), first_place), left = row.size - first;
+    const int64_t step = row.step, leap = (kRun * kLanes - kRun + 1) * step;
+    const uint32_t blank = row.blank();
+    size_t at = __cvta_generic_to_global(row.data + first * step);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      words_[i] = blank;
+      if constexpr (sizeof(T) == 4) {
+        asm volatile("{ .reg .pred p; setp.lt.s32 p, %1, %2; @p ld.global.b32 %0, [%3]; }"
+                     : "+r"(words_[i])
+                     : "r"(token_at<kRun>(0, 0, i)), "r"(left), "l"(at));
+      } else {
+        asm volatile("{ .reg .pred p; setp.lt.s32 p, %1, %2; @p ld.global.u16 %0, [%3]; }"
+                     : "+r"(words_[i])
+                     : "r"(token_at<kRun>(0, 0, i)), "r"(left), "l"(at));
+      }
+      at += (i + 1) % kRun ? step : leap;
+    }
+  }
+
+  uint32_t words_[kCount];
+};
+
+// Which kind of tile a launch uses.
+enum class Packing : int { kNone, kBFloat16, kFloat16, kFloat32 };
+
+// `strides` is all the strides between rows, or-ed together.
+inline Packing packing_of(const Row& first, int64_t strides) {
+  const bool aligned = (reinterpret_cast<uintptr_t>(first.data) | strides) % 16 == 0;
+  if (!aligned || first.step != first.width() || first.size % kRunSize ||
+      first.holds_probabilities) {
+    return Packing::kNone;
+  }
+  return first.dtype == Dtype::kBFloat16  ? Packing::kBFloat16
+         : first.dtype == Dtype::kFloat16 ? Packing::kFloat16
+                                          : Packing::kFloat32;
+}
+
+// Starts a tile on its way into the L2 cache.
+SPECDEC_INLINE void prefetch_tile(const Row& row, int tile) {
+  const int token = tile * kTileSize + lane_id() * kLaneSize;
+  const size_t at = __cvta_generic_to_global(row.data + token * row.step);
+  if (token < row.size) asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
+}  // namespace specdec::cuda

@@ -1,0 +1,84 @@
+// What the 32 lanes of a warp do together.
+#pragma once
+
+#include "rules/row.h"
+
+namespace specdec::cuda {
+
+constexpr uint32_t kAllLanes = ~0u;
+
+SPECDEC_INLINE int lane_id() { return threadIdx.x % kLanes; }
+
+// The broadcast tells the compiler that the value is the same in all lanes.
+SPECDEC_INLINE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0); }
+
+// Maps floats to ints of the same order, and back. The NaN of `max_or_nan` is the largest.
+SPECDEC_INLINE int flip_negative(int bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
+
+SPECDEC_INLINE float warp_max(float value) {
+  const int key = __reduce_max_sync(kAllLanes, flip_negative(__float_as_int(value)));
+  return __int_as_float(flip_negative(key));
+}
+
+// A butterfly: every lane adds the same numbers in the same order.
+template <class T>
+SPECDEC_INLINE T warp_sum(T value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
+// The lowest lane of the highest speed. Speeds are not negative.
+SPECDEC_INLINE int fastest_lane(float speed) {
+  const int own = __float_as_int(speed);
+  return __ffs(__ballot_sync(kAllLanes, own == __reduce_max_sync(kAllLanes, own))) - 1;
+}
+
+// A lane's fastest runner in a race.
+struct Runner {
+  float speed = 0.f;
+  int index = -1;
+
+  SPECDEC_INLINE void enter(int other, float other_speed) {
+    index = other_speed > speed ? other : index;
+    speed = fmaxf(speed, other_speed);
+  }
+
+  // The fastest of all lanes' runners, or -1 if nobody moved.
+  SPECDEC_INLINE int warp_winner() const {
+    const int own = __float_as_int(speed), best = __reduce_max_sync(kAllLanes, own);
+    return __reduce_min_sync(kAllLanes, own == best ? index : INT32_MAX);
+  }
+};
+
+// The `Lanes` of rules/tree.h.
+struct WarpLanes {
+  template <class Test>
+  SPECDEC_INLINE static int first(int begin, int end, Test test) {
+#pragma unroll 1
+    for (; begin < end; begin += kLanes) {
+      const int i = begin + lane_id();
+      const uint32_t passed = __ballot_sync(kAllLanes, i < end && test(i));
+      if (passed) return begin + __ffs(passed) - 1;
+    }
+    return -1;
+  }
+
+  template <class Action>
+  SPECDEC_INLINE static void each(int count, Action action) {
+#pragma unroll 1
+    for (int i = lane_id(); i < count; i += kLanes) action(i);
+    __syncwarp();
+  }
+
+  template <class T>
+  SPECDEC_INLINE static void store(T& place, const T& value) {
+    __syncwarp();
+    if (lane_id() == 0) place = value;
+    __syncwarp();
+  }
+};
+
+}  // namespace specdec::cuda

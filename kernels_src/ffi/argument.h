@@ -1,0 +1,173 @@
+// A caller's argument, checked as it is converted. Every error names the argument.
+#pragma once
+
+#include <tvm/ffi/any.h>
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/dtype.h>
+#include <tvm/ffi/error.h>
+
+#include <initializer_list>
+#include <optional>
+#include <string>
+
+#include "rules/views.h"
+
+namespace specdec {
+
+using tvm::ffi::AnyView;
+using tvm::ffi::TensorView;
+
+template <class Sizes>
+std::string shape_text(const Sizes& sizes) {
+  std::string text;
+  for (int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
+inline std::string device_text(DLDevice device) {
+  return device.device_type == kDLCPU ? "cpu" : "cuda:" + std::to_string(device.device_id);
+}
+
+class Argument {
+ public:
+  Argument(const char* name, AnyView value)
+      : name_(name), value_(value), tensor_(value.try_cast<TensorView>()) {}
+
+  // An argument that, if it is a tensor, has to be on the device of `main`.
+  Argument(const char* name, AnyView value, const Argument& main) : Argument(name, value) {
+    if (!tensor_) return;
+    const DLDevice own = tensor_->device(), expected = main.tensor().device();
+    if (own.device_type != expected.device_type || own.device_id != expected.device_id) {
+      bad_value("is on " + device_text(own) + ", but " + main.name_ + " is on " +
+                device_text(expected));
+    }
+  }
+
+  [[noreturn]] void bad_value(const std::string& why) const {
+    TVM_FFI_THROW(ValueError) << name_ << " " << why;
+    __builtin_unreachable();
+  }
+
+  [[noreturn]] void bad_type(const std::string& expected) const {
+    TVM_FFI_THROW(TypeError) << name_ << " must be " << expected << ", got " << type_text();
+    __builtin_unreachable();
+  }
+
+  [[noreturn]] void bad_shape(const std::string& expected) const {
+    bad_value("must have shape " + expected + ", got " + shape_text(tensor().shape()));
+  }
+
+  bool is_given() const { return value_.type_index() != kTVMFFINone; }
+  bool is_tensor() const { return tensor_.has_value(); }
+
+  const TensorView& tensor() const {
+    if (!tensor_) bad_type("a tensor");
+    return *tensor_;
+  }
+
+  int rank() const { return tensor().ndim(); }
+  int64_t size(int axis) const { return tensor().size(axis); }
+  int width() const { return tensor().dtype().bits / 8; }
+  int64_t stride(int axis) const { return tensor().stride(axis) * width(); }
+  char* data() const { return static_cast<char*>(tensor().data_ptr()) + tensor().byte_offset(); }
+
+  bool has_dtype(int code, int bits) const {
+    return tensor().dtype() == DLDataType{uint8_t(code), uint8_t(bits), 1};
+  }
+
+  bool has_shape(std::initializer_list<int64_t> sizes) const {
+    const auto shape = tensor().shape();
+    return std::equal(shape.begin(), shape.end(), sizes.begin(), sizes.end());
+  }
+
+  void expect_shape(std::initializer_list<int64_t> sizes) const {
+    if (!has_shape(sizes)) bad_shape(shape_text(sizes));
+  }
+
+  Dtype float_dtype() const {
+    if (has_dtype(kDLBfloat, 16)) return Dtype::kBFloat16;
+    if (has_dtype(kDLFloat, 16)) return Dtype::kFloat16;
+    if (has_dtype(kDLFloat, 32)) return Dtype::kFloat32;
+    bad_type("float32, float16 or bfloat16");
+  }
+
+  // The first row along the last axis.
+  Row row() const {
+    const Dtype dtype = float_dtype();
+    if (rank() < 1 || size(-1) < 1 || size(-1) > kMaxVocabulary) {
+      bad_shape("[..., V] with a vocabulary size V from 1 to " + std::to_string(kMaxVocabulary));
+    }
+    return {data(), stride(-1), int(size(-1)), dtype, false};
+  }
+
+  Ids ids() const {
+    if (!has_dtype(kDLInt, 32) && !has_dtype(kDLInt, 64)) bad_type("int32 or int64");
+    return {data(), stride(0), stride(-1), width() == 8};
+  }
+
+  // The scalar, or the tensor with its stride left to the caller.
+  Setting reals() const {
+    if (tensor_) {
+      if (!has_dtype(kDLFloat, 32) && !has_dtype(kDLFloat, 64)) bad_type("float32 or float64");
+      return {data(), 0, 0, width() == 8};
+    }
+    if (!holds(kTVMFFIFloat) && !holds(kTVMFFIInt)) bad_type("a number or a tensor");
+    return {nullptr, 0, bit_cast<uint64_t>(value_.cast<double>()), true};
+  }
+
+  Setting temperatures() const {
+    const Setting setting = reals();
+    if (!tensor_ && !is_valid_temperature(float(value_.cast<double>()))) {
+      bad_value("must be finite and at least 0, got " + std::to_string(value_.cast<double>()));
+    }
+    return setting;
+  }
+
+  Setting integers() const {
+    if (tensor_) {
+      if (!has_dtype(kDLInt, 32) && !has_dtype(kDLInt, 64)) bad_type("int32 or int64");
+      return {data(), 0, 0, width() == 8};
+    }
+    if (!holds(kTVMFFIInt)) bad_type("an int or a tensor");
+    return {nullptr, 0, uint64_t(value_.cast<int64_t>()), true};
+  }
+
+  // Completes one of the three above as a value for each of `count` requests.
+  Setting per_request(Setting setting, int64_t count) const {
+    if (!tensor_ || rank() == 0) return setting;
+    if (!has_shape({count}) && !has_shape({count, 1})) {
+      bad_shape(shape_text(std::initializer_list<int64_t>{count}) + ", one value per request");
+    }
+    setting.stride = stride(0);
+    return setting;
+  }
+
+  void expect_writable() const {
+    for (int axis = 0; axis < rank(); ++axis) {
+      if (size(axis) > 1 && stride(axis) == 0 && tensor().numel() > 0) {
+        bad_value("is an expanded view, whose elements share memory");
+      }
+    }
+  }
+
+  Output<int32_t> output(std::initializer_list<int64_t> sizes) const {
+    if (!has_dtype(kDLInt, 32)) bad_type("int32");
+    expect_shape(sizes);
+    expect_writable();
+    return {data(), stride(0), stride(-1)};
+  }
+
+ private:
+  bool holds(int type_index) const { return value_.type_index() == type_index; }
+
+  std::string type_text() const {
+    return tensor_ ? "a tensor of " + std::string(tvm::ffi::DLDataTypeToString(tensor_->dtype()))
+                   : value_.GetTypeKey();
+  }
+
+  const char* name_;
+  AnyView value_;
+  std::optional<TensorView> tensor_;
+};
+
+}  // namespace specdec

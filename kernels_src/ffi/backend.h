@@ -1,0 +1,27 @@
+// What a backend provides to the exports. A module links exactly one backend.
+#pragma once
+
+#include "rules/request.h"
+#include "rules/softmax.h"
+
+namespace specdec {
+
+// How a launch is laid out on the GPU. Results never depend on it. A field of 0 is chosen from the
+// device and the problem; only tests and tuning set the others.
+struct Schedule {
+  int blocks;  // that share a row
+  int warps;   // that read rows, per block
+  int teams;   // of such blocks per request, each opening one node at once
+};
+
+struct Launch {
+  int device;
+  void* stream;
+  bool pdl;
+  Schedule schedule;
+};
+
+void run(const SoftmaxArgs& args, const Launch& launch);
+void run(const VerifyArgs& args, const Launch& launch);
+
+}  // namespace specdec

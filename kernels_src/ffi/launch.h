@@ -1,0 +1,34 @@
+// Where a call runs. Included once by every module.
+#pragma once
+
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/function.h>
+
+#include "ffi/argument.h"
+#include "ffi/backend.h"
+
+namespace specdec {
+
+// With up to 16 blocks each, this many rows or requests fit in one grid.
+constexpr int64_t kMaxRequests = 1 << 26;
+
+inline std::string too_many_rows() {
+  return "has more than " + std::to_string(kMaxRequests) + " rows";
+}
+
+inline thread_local Schedule forced_schedule{};
+
+inline void force_schedule(int blocks, int warps, int teams) {
+  forced_schedule = {blocks, warps, teams};
+}
+
+// On the device of `main`, and on the caller's current stream there.
+inline Launch launch_beside(const Argument& main, bool pdl) {
+  const DLDevice device = main.tensor().device();
+  return {device.device_id, TVMFFIEnvGetStream(device.device_type, device.device_id), pdl,
+          forced_schedule};
+}
+
+}  // namespace specdec
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(force_schedule, specdec::force_schedule)

@@ -1,0 +1,88 @@
+#include "ffi/launch.h"
+
+namespace specdec {
+namespace {
+
+// How many leading axes of `logits` the temperature varies along.
+int temperature_axes(const Argument& temperature, const Argument& logits) {
+  if (!temperature.is_tensor()) return 0;
+  const int leading = logits.rank() - 1;
+  int axes = 0;
+  while (axes < lesser(leading, temperature.rank()) &&
+         temperature.size(axes) == logits.size(axes)) {
+    ++axes;
+  }
+  bool valid = axes > 0 || temperature.rank() == 0 || leading == 0;
+  for (int axis = axes; axis < temperature.rank(); ++axis) valid &= temperature.size(axis) == 1;
+  if (!valid) {
+    temperature.bad_shape("equal to the first dimensions of logits " +
+                          shape_text(logits.tensor().shape()));
+  }
+  return axes;
+}
+
+void merge_axes(const Argument& logits, const Argument& temperature, const Argument& out,
+                SoftmaxArgs& args) {
+  const int varying = temperature_axes(temperature, logits);
+  for (int a = logits.rank() - 2; a >= 0; --a) {
+    const SoftmaxArgs::Axis axis{logits.size(a), logits.stride(a), out.stride(a),
+                                 a < varying ? temperature.stride(a) : 0};
+    if (axis.size == 1) continue;
+    if (args.axis_count > 0) {
+      SoftmaxArgs::Axis& inner = args.axes[args.axis_count - 1];
+      if (axis.in_stride == inner.size * inner.in_stride &&
+          axis.out_stride == inner.size * inner.out_stride &&
+          axis.temperature_stride == inner.size * inner.temperature_stride) {
+        inner.size *= axis.size;
+        continue;
+      }
+    }
+    if (args.axis_count == SoftmaxArgs::kMaxAxes) {
+      logits.bad_value("has more than " + std::to_string(SoftmaxArgs::kMaxAxes) +
+                       " leading dimensions whose strides do not merge");
+    }
+    args.axes[args.axis_count++] = axis;
+  }
+  args.axis_count = greater(args.axis_count, 1);
+}
+
+const char* end_of(const Argument& tensor) {
+  const char* end = tensor.data() + tensor.width();
+  for (int a = 0; a < tensor.rank(); ++a) end += (tensor.size(a) - 1) * tensor.stride(a);
+  return end;
+}
+
+void softmax(AnyView logits_value, AnyView temperature_value, AnyView out_value, bool pdl) {
+  const Argument logits("logits", logits_value);
+  const Argument temperature("temperature", temperature_value, logits);
+  const Argument out("out", out_value, logits);
+
+  SoftmaxArgs args{};
+  args.in = logits.row();
+  args.rows = logits.tensor().numel() / args.in.size;
+  args.temperature = temperature.temperatures();
+  args.temperature.stride = temperature.is_tensor();
+  args.out_dtype = out.float_dtype();
+  args.out = out.data();
+  const auto shape = logits.tensor().shape(), out_shape = out.tensor().shape();
+  if (!std::equal(shape.begin(), shape.end(), out_shape.begin(), out_shape.end())) {
+    out.bad_shape(shape_text(shape));
+  }
+  merge_axes(logits, temperature, out, args);
+  if (args.rows == 0) return;
+
+  if (args.rows > kMaxRequests) logits.bad_value(too_many_rows());
+  out.expect_writable();
+  if (args.in.size > 1 && out.stride(-1) != out.width()) {
+    out.bad_value("must be contiguous in its last dimension");
+  }
+  if (out.data() < end_of(logits) && logits.data() < end_of(out)) {
+    out.bad_value("overlaps logits, which are never written");
+  }
+  run(args, launch_beside(logits, pdl));
+}
+
+}  // namespace
+}  // namespace specdec
+
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(softmax, specdec::softmax)

@@ -1,0 +1,82 @@
+// Counter-based randomness: every random number is a pure function of what it is for.
+#pragma once
+
+#include "rules/portable.h"
+
+namespace specdec {
+
+struct Words {
+  uint32_t x, y, z, w;
+};
+
+// Philox4x32-10 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3").
+SPECDEC_INLINE Words philox(uint64_t key, Words c) {
+  uint32_t k0 = uint32_t(key), k1 = uint32_t(key >> 32);
+  SPECDEC_UNROLL
+  for (int round = 0; round < 10; ++round) {
+    const uint64_t a = uint64_t(0xD2511F53u) * c.x, b = uint64_t(0xCD9E8D57u) * c.z;
+    c = {uint32_t(b >> 32) ^ c.y ^ k0, uint32_t(b), uint32_t(a >> 32) ^ c.w ^ k1, uint32_t(a)};
+    k0 += 0x9E3779B9u;
+    k1 += 0xBB67AE85u;
+  }
+  return c;
+}
+
+// The key of one request when a whole batch shares one seed.
+SPECDEC_INLINE uint64_t key_for_row(uint64_t seed, uint64_t row) {
+  const Words words = philox(seed, {~0u, ~0u, uint32_t(row), uint32_t(row >> 32)});
+  return uint64_t(words.y) << 32 | words.x;
+}
+
+// What a stream of random numbers is for. Streams of different purposes never overlap.
+// The values decide seeded results: add new ones at the end.
+enum class Purpose : uint32_t {
+  kSample,  // the token at one position; shared by `sample` and the match rule
+  kAccept,  // the coin of a sampled draft
+  kRedraw,  // the token that ends a step with sampled drafts
+};
+
+struct Noise {
+  uint64_t key;
+  uint64_t position;
+  uint32_t stream;
+
+  SPECDEC_INLINE static Noise of(uint64_t key, uint64_t position, Purpose purpose, int node) {
+    return {key, position, uint32_t(purpose) << 16 | uint32_t(node)};
+  }
+
+  SPECDEC_INLINE float coin() const { return uniform(words(0).x); }
+
+  // A draw is three races: among the stripes of a row, among the lanes of the stripe that won, and
+  // among the tokens of that lane. A runner's speed is its weight times a boost of 1 / Exp(1), so
+  // it is the fastest with probability weight / total, and neither the total nor an order is
+  // needed. Only a winner's inner race counts, so all stripes and lanes can share one set of
+  // boosts, which is ready before the row has been read.
+  SPECDEC_INLINE void stripe_boosts(int lane, float (&boosts)[4]) const {  // of lane + 32 i
+    const Words w = words(1 << 16 | lane);
+    boosts[0] = boost(w.x), boosts[1] = boost(w.y), boosts[2] = boost(w.z), boosts[3] = boost(w.w);
+  }
+  SPECDEC_INLINE float lane_boost(int lane) const { return boost(words(2 << 16 | lane).x); }
+  SPECDEC_INLINE float token_boost(int place) const { return boost(words(3 << 16 | place).x); }
+
+ private:
+  SPECDEC_INLINE Words words(uint32_t index) const {
+    return philox(key, {index, stream, uint32_t(position), uint32_t(position >> 32)});
+  }
+
+  // In (0, 1), with 32 bits of resolution near 0, where rare events are decided.
+  SPECDEC_INLINE static float uniform(uint32_t word) {
+    return fminf(fmaf(float(word), 0x1p-32f, 0x1p-33f), 1.f - 0x1p-24f);
+  }
+
+  // -1 / log(1 - u), to 1e-6. The series is for small u, which 1 - u would round away.
+  SPECDEC_INLINE static float boost(uint32_t word) {
+    const float u = uniform(word);
+    float series = 1.f / 7;
+    SPECDEC_UNROLL
+    for (int n = 6; n > 0; --n) series = fmaf(series, u, 1.f / n);
+    return reciprocal(u < 0.125f ? series * u : -0.69314718f * log_of_two(1.f - u));
+  }
+};
+
+}  // namespace specdec

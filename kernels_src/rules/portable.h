@@ -1,0 +1,96 @@
+// The few things that the host compiler and nvcc spell differently.
+#pragma once
+
+#include <float.h>
+#include <math.h>
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __CUDACC__
+#define SPECDEC_INLINE __device__ __forceinline__
+#define SPECDEC_ANYWHERE __host__ __device__ __forceinline__
+#define SPECDEC_UNROLL _Pragma("unroll")
+#define SPECDEC_NO_UNROLL _Pragma("unroll 1")
+#else
+#define SPECDEC_INLINE inline
+#define SPECDEC_ANYWHERE inline
+#define SPECDEC_UNROLL
+#define SPECDEC_NO_UNROLL
+#endif
+
+namespace specdec {
+
+template <class To, class From>
+SPECDEC_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+template <class T>
+SPECDEC_ANYWHERE T lesser(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <class T>
+SPECDEC_INLINE T greater(T a, T b) {
+  return a < b ? b : a;
+}
+
+// 2^x, good to 2 ulp, exactly 1 at 0, and 0 below 2^-126.
+SPECDEC_INLINE float power_of_two(float x) {
+#ifdef __CUDACC__
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return x < -126.f ? 0.f : exp2f(x);
+#endif
+}
+
+SPECDEC_INLINE float log_of_two(float x) {
+#ifdef __CUDACC__
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return log2f(x);
+#endif
+}
+
+// 1 / x to 1 ulp, for x in [2^-126, 2^126].
+SPECDEC_INLINE float reciprocal(float x) {
+#ifdef __CUDACC__
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+#else
+  return 1.f / x;
+#endif
+}
+
+// The larger of two values, or NaN if either is, so that a row's maximum reveals a broken row.
+SPECDEC_INLINE float max_or_nan(float a, float b) {
+#ifdef __CUDACC__
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return a != a || a > b ? a : b;
+#endif
+}
+
+SPECDEC_INLINE bool is_finite(float x) { return fabsf(x) < INFINITY; }
+
+SPECDEC_INLINE float from_half(uint16_t bits) {
+#ifdef __CUDACC__
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+#else
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const float size = exponent == 0    ? fraction * 0x1p-24f
+                     : exponent == 31 ? (fraction ? NAN : INFINITY)
+                                      : bit_cast<float>((exponent + 112) << 23 | fraction << 13);
+  return bits >> 15 ? -size : size;
+#endif
+}
+
+}  // namespace specdec

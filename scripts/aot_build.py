@@ -1,0 +1,14 @@
+#!/usr/bin/env python3
+"""Prebuild every kernel, with or without a GPU: `aot_build.py --arch 80 90 100 120`.
+
+The same as `python -m specdec_jit build`, for the checkout that this script is in.
+"""
+
+import runpy
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+    sys.argv.insert(1, "build")
+    runpy.run_module("specdec_jit", run_name="__main__")

@@ -1,0 +1,102 @@
+"""The command line: shows, fills and empties the kernel cache."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+import torch
+
+from . import __version__
+from ._jit import settings
+from ._jit.cache import Cache
+from ._jit.errors import BuildError
+from ._jit.ffi import tvm_ffi
+from ._jit.loader import prebuild
+from ._jit.spec import CPU, Target
+from ._jit.toolchain import find_cxx, find_nvcc
+from ._kernels import MODULES, target_of
+
+
+def _gpus() -> list[torch.device]:
+    return [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+
+
+def _info(cache: Cache) -> None:
+    print(f"specdec_jit {__version__}, torch {torch.__version__}, tvm-ffi {tvm_ffi.__version__}")
+    for name, find in (("c++", find_cxx), ("nvcc", find_nvcc)):
+        try:
+            print(f"{name}: {find()}")
+        except BuildError as error:
+            print(f"{name}: {error}")
+    for gpu in _gpus():
+        major, minor = torch.cuda.get_device_capability(gpu)
+        print(f"{gpu}: {torch.cuda.get_device_name(gpu)}, sm_{major}{minor}")
+    print(f"compiling at run time: {'allowed' if settings.may_compile() else 'forbidden'}")
+    print(f"cache: {cache.root}")
+    for entry in cache.entries():
+        module, target = MODULES.get(entry.module), Target.named(entry.target)
+        if module is None or target is None or module.digest(target) != entry.source:
+            state = "for another version"
+        else:
+            state = "ready" if entry.is_whole() else "damaged"
+        print(f"  {entry.module:10} {entry.target:8} {state}")
+
+
+def _build(cache: Cache, archs: Sequence[int] | None, jobs: int) -> None:
+    gpus = [Target(arch) for arch in archs] if archs else [target_of(gpu) for gpu in _gpus()]
+    if not gpus:
+        print("No GPU here and no --arch: building for the CPU alone.")
+    work = [
+        (module, target) for target in dict.fromkeys([CPU, *gpus]) for module in MODULES.values()
+    ]
+    start = time.monotonic()
+    with ThreadPoolExecutor(jobs) as pool:
+        builds = {pool.submit(prebuild, *item, cache): item for item in work}
+        try:
+            for done, build in enumerate(as_completed(builds), 1):
+                build.result()
+                module, target = builds[build]
+                seconds = time.monotonic() - start
+                print(
+                    f"[{done}/{len(work)}] {module.name} for {target} ({seconds:.0f} s)", flush=True
+                )
+        finally:
+            pool.shutdown(cancel_futures=True)
+    print(f"The kernels are in {cache.root}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m specdec_jit", description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+    info = commands.add_parser("info", help="show the toolchain, the GPUs and the cache")
+    build = commands.add_parser("build", help="compile every kernel ahead of time")
+    clean = commands.add_parser("clean", help="delete the compiled kernels")
+    for command in (info, build, clean):
+        command.add_argument("--cache-dir", type=Path, help=f"overrides {settings.CACHE_DIR}")
+    build.add_argument(
+        "--arch", type=int, nargs="+", help="for example 80 90 100 120 (default: the GPUs present)"
+    )
+    build.add_argument(
+        "--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="modules to build at once"
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        cache = Cache(args.cache_dir or settings.cache_dir())
+        if args.command == "info":
+            _info(cache)
+        elif args.command == "build":
+            _build(cache, args.arch, max(args.jobs, 1))
+        else:
+            print(f"Removed {cache.clean()} libraries from {cache.root}")
+    except (BuildError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    return 0

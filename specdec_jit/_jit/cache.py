@@ -1,0 +1,116 @@
+"""The folder of compiled libraries.
+
+An entry is one file, `<module>-<target>-<source hash>-<compiler hash>-<content hash>.so`. One
+rename publishes it together with its checksum, so readers need no lock, and nothing depends on
+file times or on where the folder is.
+"""
+
+import logging
+import os
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import filelock
+
+from .spec import digest
+
+log = logging.getLogger("specdec_jit")
+
+_HASH = "([0-9a-f]{16})"
+_ENTRY = re.compile(rf"(\w+)-(\w+)-{_HASH}-{_HASH}-{_HASH}\.so")
+_LEFTOVER = re.compile(rf"\w+-\w+-{_HASH}(\.lock|-\w+\.part)")
+PATIENCE_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    module: str
+    target: str
+    source: str
+    compiler: str
+    content: str
+
+    def is_whole(self) -> bool:
+        """Check the bytes: loading a truncated library would kill the process."""
+        try:
+            return digest(self.path.read_bytes()) == self.content
+        except OSError:
+            return False
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Path
+
+    def _names(self) -> list[str]:
+        try:
+            return sorted(os.listdir(self.root))
+        except OSError:
+            return []
+
+    def entries(self) -> list[Entry]:
+        matches = filter(None, map(_ENTRY.fullmatch, self._names()))
+        return [Entry(self.root / match[0], *match.groups()) for match in matches]
+
+    def find(self, stem: str, compiler: str | None) -> Path | None:
+        """Find an intact entry `<module>-<target>-<source hash>`, by that compiler or by any."""
+        prefix = f"{stem}-{compiler or ''}"
+        fitting = (entry for entry in self.entries() if entry.path.name.startswith(prefix))
+        return next((entry.path for entry in fitting if entry.is_whole()), None)
+
+    def is_writable(self) -> bool:
+        with suppress(OSError):
+            self.root.mkdir(parents=True, exist_ok=True)
+        return self.root.is_dir() and os.access(self.root, os.W_OK | os.X_OK)
+
+    def publish(self, stem: str, compiler: str, library: bytes) -> Path:
+        path = self.root / f"{stem}-{compiler}-{digest(library)}.so"
+        part = self.root / f"{stem}-{uuid.uuid4().hex}.part"
+        try:
+            with part.open("wb") as file:
+                file.write(library)
+                file.flush()
+                os.fsync(file.fileno())
+            part.replace(path)
+        finally:
+            with suppress(OSError):
+                part.unlink()
+        return path
+
+    @contextmanager
+    def lock(self, stem: str) -> Iterator[None]:
+        """Let one builder in at a time. The lock dies with its holder.
+
+        It only saves work, so where the file system has no locks, everybody builds.
+        """
+        path = self.root / f"{stem}.lock"
+        with ExitStack() as held:
+            with suppress(OSError, NotImplementedError):
+                lock = _kernel_lock(path)
+                try:
+                    held.enter_context(lock.acquire(timeout=PATIENCE_SECONDS))
+                except filelock.Timeout:
+                    log.warning("specdec_jit: waiting for another build, which holds %s", path)
+                    held.enter_context(lock.acquire())
+            yield
+
+    def clean(self) -> int:
+        """Delete what we wrote and nothing else, and return the number of libraries."""
+        names = self._names()
+        for name in names:
+            if _ENTRY.fullmatch(name) or _LEFTOVER.fullmatch(name):
+                (self.root / name).unlink(missing_ok=True)
+        return sum(bool(_ENTRY.fullmatch(name)) for name in names)
+
+
+def _kernel_lock(path: Path) -> filelock.BaseFileLock:
+    # Recent filelock falls back on a marker file, which could outlive a killed builder.
+    try:
+        return filelock.FileLock(path, fallback_to_soft=False)
+    except TypeError:
+        return filelock.FileLock(path)

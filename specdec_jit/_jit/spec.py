@@ -1,0 +1,90 @@
+"""What is built: a module's sources, the target, and every flag."""
+
+import hashlib
+import platform
+from dataclasses import dataclass
+from pathlib import Path
+
+from .errors import BuildError
+from .ffi import tvm_ffi
+
+OLDEST_ARCH = 80
+
+# Neither compiler may fuse a multiply and an add on its own: results have to be the same bits
+# wherever a function is inlined. Hidden symbols keep two modules from sharing static variables.
+HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-ffp-contract=off")
+CXX_FLAGS = ("-std=c++17", "-O2", *HOST_FLAGS)
+NVCC_FLAGS = (
+    "-std=c++17",
+    "-O3",
+    "--fmad=false",
+    "--prec-div=false",
+    f"-Xcompiler={','.join(HOST_FLAGS)}",
+)
+
+
+def digest(*parts: str | bytes) -> str:
+    hasher = hashlib.sha256()
+    for part in parts:
+        data = part if isinstance(part, bytes) else part.encode()
+        hasher.update(len(data).to_bytes(8, "little"))
+        hasher.update(data)
+    return hasher.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Target:
+    """A GPU architecture such as 90, or None for the CPU."""
+
+    arch: int | None
+
+    def __post_init__(self) -> None:
+        if self.arch is not None and self.arch < OLDEST_ARCH:
+            raise BuildError(f"specdec_jit needs sm_{OLDEST_ARCH} or newer, not sm_{self.arch}")
+
+    def __str__(self) -> str:
+        return "cpu" if self.arch is None else f"sm_{self.arch}"
+
+    @staticmethod
+    def named(name: str) -> "Target | None":
+        arch = name.removeprefix("sm_")
+        if arch.isdigit() and int(arch) >= OLDEST_ARCH:
+            return Target(int(arch))
+        return CPU if name == "cpu" else None
+
+    def nvcc_flags(self) -> tuple[str, ...]:
+        return (*NVCC_FLAGS, f"-gencode=arch=compute_{self.arch},code=sm_{self.arch}")
+
+    def served_by(self) -> list["Target"]:
+        """The targets whose code runs here, best first: sm_89 also runs sm_86 and sm_80."""
+        if self.arch is None:
+            return [self]
+        return [self, *(Target(self.arch - back) for back in range(1, self.arch % 10 + 1))]
+
+
+CPU = Target(None)
+
+
+@dataclass(frozen=True)
+class Module:
+    """One shared library. `cpu` and `cuda` list its translation units, relative to `root`."""
+
+    name: str
+    root: Path
+    cpu: tuple[str, ...]
+    cuda: tuple[str, ...]
+
+    def units(self, target: Target) -> tuple[str, ...]:
+        return self.cpu if target.arch is None else self.cuda
+
+    def read_sources(self) -> dict[str, bytes]:
+        """Read the whole source tree, which is small, so that no include can be missed."""
+        files = (f for f in self.root.rglob("*") if f.suffix in (".h", ".cc", ".cuh", ".cu"))
+        return {file.relative_to(self.root).as_posix(): file.read_bytes() for file in sorted(files)}
+
+    def digest(self, target: Target, sources: dict[str, bytes] | None = None) -> str:
+        """Hash all that decides the library, except the compilers, which may be absent."""
+        sources = sources or self.read_sources()
+        flags = CXX_FLAGS + (() if target.arch is None else target.nvcc_flags())
+        setup = (tvm_ffi.__version__, platform.machine(), *flags, *self.units(target))
+        return digest(*setup, *sources, *sources.values())

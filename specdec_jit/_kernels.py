@@ -1,0 +1,50 @@
+"""The compiled modules of this package, and the way from a tensor to the one for its device."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ._jit.loader import load
+from ._jit.spec import CPU, Module, Target
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel holds the sources inside the package, and a checkout beside it.
+SOURCES = _PACKAGE / "kernels_src"
+if not SOURCES.is_dir():
+    SOURCES = _PACKAGE.parent / "kernels_src"
+
+MODULES = {
+    name: Module(
+        name,
+        SOURCES,
+        cpu=(f"ffi/{name}.cc", f"cpu/{name}.cc"),
+        cuda=(f"ffi/{name}.cc", f"cuda/{name}.cu"),
+    )
+    for name in ("softmax", "verify")
+}
+
+_loaded: dict[tuple[str, torch.device], Any] = {}
+
+
+def target_of(device: torch.device) -> Target:
+    if device.type == "cpu":
+        return CPU
+    major, minor = torch.cuda.get_device_capability(device)
+    return Target(major * 10 + minor)
+
+
+def kernels(module: str, argument: str, tensor: torch.Tensor) -> Any:
+    """Return the functions of `module` for the device of `tensor`, the call's `argument`."""
+    expect_tensor(argument, tensor)
+    key = (module, tensor.device)
+    if key not in _loaded:
+        if tensor.device.type not in ("cpu", "cuda"):
+            raise ValueError(f"{argument} must be on a CPU or CUDA device, got {tensor.device}")
+        _loaded[key] = load(MODULES[module], target_of(tensor.device))
+    return _loaded[key]
+
+
+def expect_tensor(argument: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{argument} must be a tensor, got {type(value).__name__}")

@@ -1,0 +1,27 @@
+"""Plain sampling: one token per row."""
+
+import torch
+
+from ._kernels import kernels
+from ._seeds import Floats, Ints, seed_and_offset
+
+
+def sample(
+    logits: torch.Tensor,
+    *,
+    temperature: Floats = 1.0,
+    seed: Ints | None = None,
+    offset: Ints | None = None,
+    generator: torch.Generator | None = None,
+    enable_pdl: bool | None = False,
+) -> torch.Tensor:
+    """Draw one token from each row of `logits` [B, V], and return the ids as int32 [B].
+
+    The settings are those of `verify_chain`. A row with a NaN, a +inf or only -inf gives id 0;
+    `verify_chain` with no drafts draws the same tokens and also reports such rows.
+    """
+    module = kernels("verify", "logits", logits)
+    seed, offset = seed_and_offset(seed, offset, generator, temperature, logits.device)
+    out = logits.new_empty(logits.shape[:1], dtype=torch.int32)
+    module.sample(logits, temperature, seed, offset, out, bool(enable_pdl))
+    return out

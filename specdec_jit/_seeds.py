@@ -1,0 +1,45 @@
+"""Turns a caller's choice of randomness into the seed and offset that the kernels take."""
+
+from numbers import Integral
+
+import torch
+
+Ints = int | torch.Tensor
+Floats = float | torch.Tensor
+
+
+def seed_and_offset(
+    seed: Ints | None,
+    offset: Ints | None,
+    generator: torch.Generator | None,
+    temperature: Floats,
+    device: torch.device,
+) -> tuple[Ints, Ints]:
+    if seed is None:
+        seed = 0 if _is_greedy(temperature) else _draw_seed(generator, device)
+    elif generator is not None:
+        raise ValueError("seed and generator exclude each other")
+    return _as_int64("seed", seed), 0 if offset is None else _as_int64("offset", offset)
+
+
+def _is_greedy(temperature: Floats) -> bool:
+    return isinstance(temperature, int | float) and temperature == 0
+
+
+def _draw_seed(generator: torch.Generator | None, device: torch.device) -> torch.Tensor:
+    """Draw on the device, where torch keeps the draws fresh across replays of a CUDA graph."""
+    if generator is not None:
+        if not isinstance(generator, torch.Generator):
+            raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
+        if generator.device.type != device.type:
+            raise ValueError(f"generator is on {generator.device}, but the logits are on {device}")
+    return torch.randint(2**63 - 1, (), dtype=torch.int64, device=device, generator=generator)
+
+
+def _as_int64(argument: str, value: Ints) -> Ints:
+    if isinstance(value, torch.Tensor | bool) or not isinstance(value, Integral):
+        return value  # the kernel's own checks judge it
+    number = int(value)
+    if not -(2**63) <= number < 2**64:
+        raise ValueError(f"{argument} must fit in 64 bits, got {number}")
+    return number - 2**64 if number >= 2**63 else number

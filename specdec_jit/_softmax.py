@@ -1,0 +1,41 @@
+"""Softmax with a temperature."""
+
+import torch
+
+from ._kernels import kernels
+from ._seeds import Floats
+
+_OUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def softmax(
+    logits: torch.Tensor,
+    temperature: Floats | None = None,
+    enable_pdl: bool | None = False,
+    *,
+    out: torch.Tensor | None = None,
+    out_dtype: torch.dtype = torch.float32,
+) -> torch.Tensor:
+    """Return `softmax(logits / temperature)` over the last dimension.
+
+    A row with a NaN, a +inf or only -inf, or whose temperature tensor holds a negative or
+    non-finite value, comes out as NaN.
+
+    Args:
+        logits: [..., V] in float32, float16 or bfloat16, with any strides. Never written.
+        temperature: None for 1, a number, or a float32 or float64 tensor shaped like the first
+            dimensions of `logits`: [B] or [B, K] for [B, K, V]. At 0 the row is one-hot at its
+            first largest logit.
+        enable_pdl: use programmatic dependent launch. No effect before sm_90 or on the CPU.
+        out: where to write. Shaped like `logits`, and contiguous in its last dimension.
+        out_dtype: float32, float16 or bfloat16. With `out`, it may be left at its default.
+    """
+    module = kernels("softmax", "logits", logits)
+    if out_dtype not in _OUT_DTYPES:
+        raise TypeError(f"out_dtype must be float32, float16 or bfloat16, got {out_dtype}")
+    if out is None:
+        out = torch.empty_like(logits, dtype=out_dtype, memory_format=torch.contiguous_format)
+    elif isinstance(out, torch.Tensor) and out_dtype not in (torch.float32, out.dtype):
+        raise TypeError(f"out is {out.dtype}, but out_dtype is {out_dtype}")
+    module.softmax(logits, 1.0 if temperature is None else temperature, out, bool(enable_pdl))
+    return out
