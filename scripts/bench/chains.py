@@ -1,0 +1,56 @@
+"""The chain cases: 4 drafts, from logits to tokens."""
+
+from functools import partial
+
+import torch
+
+from . import harness as h
+from .chain_pipelines import DRAFTS, Chains, Mode, Pipelines
+
+MODES = {
+    "greedy": Mode(temperature=0.0),
+    "temp": Mode(),
+    "q temp": Mode(sampled=True),
+}
+
+
+def _chains(batch: int, mode: Mode) -> Chains:
+    size = h.VOCABULARY
+    target = h.model_like_logits(batch * (DRAFTS + 1), size).view(batch, DRAFTS + 1, size)
+    draft = (target[:, :DRAFTS] + torch.randn(batch, DRAFTS, size, device=h.DEVICE)).bfloat16()
+    scores = draft.float() / h.TEMPERATURE
+    if mode.sampled:
+        scores -= torch.empty_like(scores).exponential_().log()
+    tokens = scores.argmax(-1)
+    with_root = torch.cat([tokens[:, :1], tokens], 1)
+    return Chains(
+        target=target.bfloat16(),
+        draft=draft if mode.sampled else None,
+        tokens=tokens.int(),
+        with_root=with_root,
+        with_root32=with_root.int(),
+        coins=torch.rand(batch, DRAFTS + 1, device=h.DEVICE),
+        last_coin=torch.rand(batch, device=h.DEVICE),
+        seed=torch.randint(1 << 62, (batch,), device=h.DEVICE),
+    )
+
+
+def _case(batch: int, mode: Mode) -> h.Case:
+    level_bytes = batch * h.VOCABULARY * 2
+    all_rows = DRAFTS + 1 + DRAFTS * mode.sampled
+
+    def needed_bytes(accepted: torch.Tensor) -> float:
+        """The rows up to the first rejection. The block rule looks at all of them."""
+        if mode.rule == "block":
+            return all_rows * level_bytes
+        rows = accepted + 1 + mode.sampled * (accepted + 1).clamp(max=DRAFTS)
+        return rows.float().mean().item() * level_bytes
+
+    inputs = h.rotation(partial(_chains, batch, mode), all_rows * level_bytes)
+    return h.Case(inputs, Pipelines(batch, mode).runners(), needed_bytes, h.tokens_per_step)
+
+
+def cases() -> h.Cases:
+    for name, mode in MODES.items():
+        for batch in (1, 8, 64, 256):
+            yield f"chain {name} B={batch}", partial(_case, batch, mode)

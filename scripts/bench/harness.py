@@ -1,0 +1,89 @@
+"""What all benchmark cases share: the inputs, the timer and the way to the peers."""
+
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any, TypeVar
+
+import torch
+
+TEMPERATURE = 0.8
+VOCABULARY = 128256
+DEVICE = "cuda"
+ROTATED_BYTES = 256 << 20  # several times the L2 cache
+
+Runner = Callable[[Any], torch.Tensor]
+Inputs = TypeVar("Inputs")
+
+
+@dataclass
+class Case:
+    inputs: Sequence[Any]
+    runners: dict[str, Runner]
+    needed_bytes: Callable[[torch.Tensor], float]
+    """What no implementation can avoid moving, given a runner's results."""
+    quality: Callable[[str, list[torch.Tensor]], tuple[str, float]]
+    """A named figure that shows whether a runner did the same job, given its results."""
+
+
+Cases = Iterator[tuple[str, Callable[[], Case]]]
+
+
+def time_us(calls: list[Callable[[], torch.Tensor]]) -> tuple[float, list[torch.Tensor]]:
+    """Return the median time per call over replays of one CUDA graph, and the calls' results."""
+    for call in calls[:2]:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        held = [call() for call in calls * max(1, 8 // len(calls))]  # so that outputs rotate too
+    times = []
+    for _ in range(12):
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / len(held))
+    return statistics.median(times[2:]), held
+
+
+def rotation(make: Callable[[], Inputs], bytes_each: int) -> list[Inputs]:
+    return [make() for _ in range(max(2, min(128, -(-ROTATED_BYTES // bytes_each))))]
+
+
+def model_like_logits(rows: int, vocabulary: int) -> torch.Tensor:
+    """A wide normal tail under a head of 64 tokens whose steepness varies by row."""
+    logits = torch.randn(rows, vocabulary, device=DEVICE) * 2
+    rank = torch.arange(1, 65, device=DEVICE).log()
+    head = 18 - rank * (0.7 + 2.3 * torch.rand(rows, 1, device=DEVICE))
+    return logits.scatter_(1, torch.randint(vocabulary, (rows, 64), device=DEVICE), head)
+
+
+def tokens_per_step(name: str, results: list[torch.Tensor]) -> tuple[str, float]:
+    """Runners return the accepted drafts, except vLLM's, which counts the last token too."""
+    return "tokens", torch.cat(results).float().mean().item() + (name != "vllm")
+
+
+def full(count: int, value: float, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    return torch.full((count,), value, dtype=dtype, device=DEVICE)
+
+
+def ints(*shape: int) -> torch.Tensor:
+    return torch.empty(shape, dtype=torch.int32, device=DEVICE)
+
+
+def sglang(name: str) -> Any:
+    return import_module(f"sglang.kernels.ops.{name}")
+
+
+def tokenspeed(name: str) -> Any:
+    return import_module(f"tokenspeed_kernel.{name}")
+
+
+def vllm(name: str) -> Any:
+    return import_module(f"vllm.v1.{name}")
+
+
+def flashinfer() -> Any:
+    return import_module("flashinfer.sampling")

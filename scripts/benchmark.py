@@ -1,0 +1,92 @@
+#!/usr/bin/env python3
+"""Time specdec_jit beside whichever peers are installed, on one GPU and the same inputs.
+
+docs/performance.md has the method.
+"""
+
+import argparse
+import json
+import re
+import statistics
+import sys
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench import chains, softmax
+from bench.harness import DEVICE, Case, time_us
+
+
+def measure(case: Case, skip_peers: bool, bytes_per_us: float) -> dict[str, Any]:
+    row: dict[str, Any] = {"us": {}, "failed": {}}
+    for name, run in case.runners.items():
+        if skip_peers and name != "ours":
+            continue
+        try:
+            row["us"][name], results = time_us([partial(run, each) for each in case.inputs])
+        except Exception as error:
+            if name == "ours":
+                raise
+            row["failed"][name] = f"{type(error).__name__}: {str(error).strip()[-200:]}"
+            continue
+        figure, value = case.quality(name, results)
+        row.setdefault(figure, {})[name] = value
+        if name == "ours":
+            accepted = results[0] if results[0].is_floating_point() else torch.cat(results)
+            row["floor"] = case.needed_bytes(accepted) / bytes_per_us
+        del results
+    if peers := [us for name, us in row["us"].items() if name != "ours"]:
+        row["speedup"] = min(peers) / row["us"]["ours"]
+    return row
+
+
+def describe(row: dict[str, Any]) -> str:
+    cells = [f"floor {row['floor']:.1f}"]
+    for name, us in row["us"].items():
+        note = f"{row['tokens'][name]:.2f} tok" if "tokens" in row else f"{row['error'][name]:.0e}"
+        cells.append(f"{name} {us:.1f} ({note})")
+    if "speedup" in row:
+        cells.append(f"=> {row['speedup']:.2f}x the fastest peer")
+    return " | ".join(cells)
+
+
+def copy_bytes_per_us() -> float:
+    big = torch.randn(1 << 28, device=DEVICE)
+    return 2 * big.nbytes / time_us([big.neg])[0]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", metavar="REGEX", help="run the cases that match")
+    parser.add_argument("--skip-peers", action="store_true")
+    parser.add_argument("--json", type=Path, help="also write the figures here")
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("The benchmark needs a CUDA GPU.")
+
+    device, bytes_per_us = torch.cuda.get_device_name(), copy_bytes_per_us()
+    print(f"{device}, copy {bytes_per_us / 1e6:.2f} TB/s, microseconds per call", flush=True)
+    rows: dict[str, dict[str, Any]] = {}
+    reported: set[tuple[str, str]] = set()
+    for name, make in chain(softmax.cases(), chains.cases()):
+        if not re.search(args.only, name):
+            continue
+        torch.manual_seed(0)
+        row = rows[name] = measure(make(), args.skip_peers, bytes_per_us)
+        torch.cuda.empty_cache()
+        print(f"{name:32} {describe(row)}", flush=True)
+        for peer, reason in row["failed"].items() - reported:
+            reported.add((peer, reason))
+            print(f"    {peer} did not run: {reason}")
+        if args.json:
+            args.json.write_text(json.dumps({"device": device, "cases": rows}, indent=1))
+    if speedups := [row["speedup"] for row in rows.values() if "speedup" in row]:
+        mean = statistics.geometric_mean(speedups)
+        print(f"{len(speedups)} cases: geometric mean {mean:.2f}x, worst {min(speedups):.2f}x")
+
+
+if __name__ == "__main__":
+    main()

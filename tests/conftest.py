@@ -1,0 +1,65 @@
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import hypothesis
+import pytest
+import torch
+
+import tiny
+from specdec_jit._jit import errors, toolchain
+
+ROOT = Path(__file__).resolve().parents[1]
+os.environ.setdefault("SPECDEC_JIT_CACHE_DIR", str(ROOT / ".pytest_cache" / "kernels"))
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on each backend, with new tensors made on that device."""
+    with torch.device(request.param):
+        yield torch.device(request.param)
+
+
+@pytest.fixture
+def cuda():
+    with torch.device("cuda"):
+        yield torch.device("cuda", torch.cuda.current_device())
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    """The sources of a tiny module, a cache that does not exist yet, and a watched compiler."""
+    sources, compiler = tiny.write_sources(tmp_path / "src"), tiny.Compiler(tmp_path / "bin")
+    cache = tmp_path / "not" / "yet"
+    monkeypatch.setenv("SPECDEC_JIT_CACHE_DIR", str(cache))
+    monkeypatch.setenv("CXX", str(compiler.path))
+    monkeypatch.delenv("SPECDEC_JIT_NO_COMPILE", raising=False)
+    return SimpleNamespace(sources=sources, cache=cache, compiler=compiler)
+
+
+@pytest.fixture
+def nvcc():
+    try:
+        return toolchain.find_nvcc()
+    except errors.BuildError as error:
+        pytest.skip(str(error))

@@ -1,0 +1,20 @@
+"""C++ and CUDA that only the tests need, built by the package's own loader."""
+
+import ctypes
+import functools
+import shutil
+import tempfile
+from pathlib import Path
+
+from specdec_jit import _kernels
+from specdec_jit._jit import cache, loader, settings, spec
+
+
+@functools.cache
+def library(file, target=spec.CPU):
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder)
+        shutil.copytree(_kernels.SOURCES, root, dirs_exist_ok=True)
+        shutil.copy(Path(__file__).with_name(file), root)
+        module = spec.Module(Path(file).stem, root, (file,), (file,))
+        return ctypes.CDLL(loader.prebuild(module, target, cache.Cache(settings.cache_dir())))

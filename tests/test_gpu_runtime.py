@@ -1,0 +1,198 @@
+"""Streams, threads, graphs, dependent launches and memory."""
+
+import ctypes
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import native
+from helpers import NAN, ROOT, chains, each_tensor, environment, run_python
+from specdec_jit import _kernels, sample, softmax, verify_chain
+
+pytestmark = pytest.mark.gpu
+
+
+def step(arguments):
+    return verify_chain(**arguments).tokens, softmax(arguments["target_logits"][:, 0])
+
+
+def same(first, second):
+    return all(map(torch.equal, first, second))
+
+
+def capture(call):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return graph, result
+
+
+@pytest.mark.parametrize("batch", [2, 128])
+@pytest.mark.parametrize("how", ["streams", "threads", "graphs"])
+def test_work_on_two_streams_does_not_mix(cuda, batch, how):
+    inputs = [chains(batch, 3, 131072, torch.bfloat16) for _ in range(2)]
+    expected = [step(each) for each in inputs]
+    graphs = [capture(lambda each=each: step(each)) for each in inputs]
+    streams, faults = [torch.cuda.Stream() for _ in inputs], torch.zeros(2, dtype=torch.int64)
+    torch.cuda.synchronize()
+
+    def once(which):
+        with torch.cuda.stream(streams[which]):
+            if how == "graphs":
+                graphs[which][0].replay()
+            results = graphs[which][1] if how == "graphs" else step(inputs[which])
+            for got, wanted in zip(results, expected[which], strict=True):
+                faults[which] += (got != wanted).sum()
+
+    if how == "threads":
+        with ThreadPoolExecutor(2) as pool:
+            list(pool.map(lambda which: [once(which) for _ in range(200)], range(2)))
+    else:
+        for turn in range(400):
+            once(turn % 2)
+    torch.cuda.synchronize()
+    assert faults.tolist() == [0, 0]
+
+
+def test_a_graph_outlives_larger_calls_and_other_graphs(cuda):
+    small = chains(2, 4, 50000)
+    expected = step(small)
+    graph, results = capture(lambda: step(small))
+    step(chains(512, 4, 50000))
+    others = [capture(lambda: step(small)) for _ in range(20)]
+    del others
+    fresh = [torch.full((1 << 18,), 3) for _ in range(64)]
+    graph.replay()
+    assert same(results, expected)
+    assert all((tensor == 3).all() for tensor in fresh)
+
+
+def test_a_graph_reads_its_inputs_at_replay(cuda):
+    held, later = (chains(4, 3, 9000) | {"temperature": torch.rand(4).round()} for _ in range(2))
+    graph, results = capture(lambda: step(held))
+    for name, tensor in later.items():
+        held[name].copy_(tensor)
+    graph.replay()
+    assert same(results, step(later))
+
+
+@pytest.mark.parametrize("seeded", [False, True])
+def test_replays_draw_afresh_and_can_be_repeated(cuda, seeded):
+    logits, tokens, offset = torch.zeros(1, 2, 1000), torch.zeros(1, 1).int(), torch.zeros(1).long()
+    randomness = {"seed": 3, "offset": offset} if seeded else {}
+    graph, result = capture(lambda: verify_chain(logits, tokens, **randomness))
+
+    def replays():
+        torch.manual_seed(1)
+        drawn = []
+        for position in range(100):
+            offset.fill_(position)
+            graph.replay()
+            drawn.append(result.tokens[0, 0].item())
+        return drawn
+
+    assert len(set(replays())) > 85
+    assert replays() == replays()
+
+
+def test_the_first_call_ever_can_be_captured(cuda):
+    code = """
+import torch, specdec_jit as s
+x = torch.eye(8, 50000, device="cuda")[None, 5:8] * 99
+tokens, graph = torch.tensor([[5, 6]], device="cuda"), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    result, probabilities = s.verify_chain(x, tokens), s.softmax(x)
+graph.replay()
+print(result.tokens.tolist(), probabilities.argmax(-1).tolist())
+"""
+    assert run_python("-c", code).stdout == "[[5, 6, 7]] [[5, 6, 7]]\n"
+
+
+def test_no_call_waits_for_the_gpu_or_allocates_much(cuda):
+    batches = [
+        chains(batch, 4, 60000, dtype) for batch, dtype in ((1, torch.half), (70, torch.float))
+    ]
+    step(chains(2, 2, 8))
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.cuda._sleep(2 * 10**9)
+    busy = torch.cuda.current_stream().record_event()
+    for arguments in batches:
+        verify_chain(**arguments)
+    assert not busy.query()
+    assert torch.cuda.max_memory_allocated() - before < 16384
+
+
+def test_inputs_written_on_a_side_stream(cuda):
+    logits = torch.zeros(1, 9000)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(10**8)
+        logits[:, 7:8].fill_(1)
+        assert sample(logits, temperature=0).item() == 7
+
+
+def test_tensors_on_a_device_that_is_not_current(cuda):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    arguments = chains(2, 3, 9000)
+    moved = each_tensor(arguments, lambda x: x.to("cuda:1"))
+    assert same([x.to(cuda) for x in step(moved)], step(arguments))
+    assert torch.cuda.current_device() == 0
+    with pytest.raises(ValueError, match="seed is on cuda:0, but target_logits is on cuda:1"):
+        verify_chain(**moved | {"seed": arguments["seed"]})
+
+
+@pytest.mark.parametrize("graphed", [False, True])
+@pytest.mark.parametrize("op", ["softmax", "verify"])
+@pytest.mark.parametrize("batch", [2, 80])
+def test_a_dependent_launch_waits_for_its_inputs(cuda, graphed, op, batch):
+    size = 8192
+    real = torch.cat([torch.rand(batch * 8) + 0.5, torch.randn(batch * 2 * size)])
+    late, tokens = torch.empty_like(real), torch.zeros(batch, 1).int()
+    writer = native.library("late_writer.cu", _kernels.target_of(cuda))
+
+    def use(memory, pdl):
+        temperature, logits = memory[:batch], memory[batch * 8 :].view(batch, 2, size)
+        if op == "softmax":
+            return softmax(logits, temperature, pdl)
+        return verify_chain(logits, tokens, temperature=temperature, seed=1, enable_pdl=pdl).tokens
+
+    def race():
+        late.fill_(NAN)
+        words = late.data_ptr(), real.data_ptr(), len(real), torch.cuda.current_stream().cuda_stream
+        assert writer.copy_late(*map(ctypes.c_int64, words)) == 0
+        return use(late, True)
+
+    expected, result = use(real, False), race()
+    if graphed:
+        graph, result = capture(race)
+        graph.replay()
+    assert torch.equal(result, expected)
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer_is_clean(cuda, tool):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("no compute-sanitizer")
+    step(chains(1, 1, 8))
+    command = [
+        "compute-sanitizer",
+        f"--tool={tool}",
+        "--error-exitcode=9",
+        "--kernel-name=kns=specdec",
+    ]
+    done = subprocess.run(
+        [*command, sys.executable, ROOT / "tests/sanitizer_workload.py"],
+        env=environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1),
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0 and "finished" in done.stdout, done.stdout[:6000] + done.stderr
+    assert "0 errors" in done.stdout and "Warning" not in done.stdout, done.stdout[:6000]

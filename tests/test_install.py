@@ -1,0 +1,105 @@
+"""The package as users get it: imported, prebuilt, and installed away from the checkout."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from helpers import ROOT, environment, run_python
+from specdec_jit import _kernels
+from specdec_jit._jit import loader
+from specdec_jit._jit.spec import Target
+
+USE_EVERYTHING = """
+import torch, specdec_jit as s
+for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
+    for dtype in torch.float32, torch.float16, torch.bfloat16:
+        for batch, drafts, size in (1, 1, 8), (9, 5, 3001):
+            x = torch.randn(batch, drafts + 1, size, dtype=dtype, device=device)
+            assert torch.allclose(s.softmax(x).sum(-1), torch.tensor(1.0))
+            tokens = x[:, :-1].argmax(-1)
+            assert (s.verify_chain(x, tokens, x[:, :-1]).num_accepted == drafts).all()
+print(s.__file__)
+"""
+
+
+def test_import_does_nothing(tmp_path):
+    code = """
+import os, torch
+before = dict(os.environ)
+import specdec_jit
+assert not torch.cuda.is_initialized() and not specdec_jit._kernels._loaded
+assert "PYTORCH_NVML_BASED_CUDA_CHECK" not in os.environ.keys() - before.keys()
+"""
+    run_python(
+        "-c", code, cwd=tmp_path, HOME=tmp_path, SPECDEC_JIT_CACHE_DIR=None, XDG_CACHE_HOME=None
+    )
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_child_forked_after_import_works(device):
+    code = f"""
+import os, torch, specdec_jit
+if os.fork() == 0:
+    os._exit(int(specdec_jit.sample(torch.eye(9, device="{device.type}")[7:8], temperature=0)))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert run_python("-c", code, HOME=None).stdout == "7\n"
+
+
+def test_prebuilt_kernels_can_be_moved_and_need_no_compiler(nvcc, tmp_path):
+    """Also the test that every CUDA module compiles for every supported generation."""
+    archs = {80, 90, 100}
+    if torch.cuda.is_available():
+        archs.add(_kernels.target_of(torch.device("cuda")).arch)
+    script, prebuilt = ROOT / "scripts/aot_build.py", tmp_path / "prebuilt"
+    built = run_python(script, "--arch", *archs, "--cache-dir", prebuilt)
+    count = (len(archs) + 1) * len(_kernels.MODULES)
+    assert f"[{count}/{count}]" in built.stdout
+
+    moved = shutil.move(prebuilt, tmp_path / "moved")
+    bare = {"SPECDEC_JIT_CACHE_DIR": moved, "PATH": tmp_path, "CXX": None, "CUDA_HOME": tmp_path}
+    assert "compiling" not in run_python("-c", USE_EVERYTHING, **bare).stderr
+    info = run_python("-m", "specdec_jit", "info", **bare).stdout
+    assert info.count("ready") == count and "no C++ compiler" in info
+
+    if not torch.cuda.is_available():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("SPECDEC_JIT_CACHE_DIR", str(moved))
+            kernels = loader.load(_kernels.MODULES["softmax"], Target(90))
+        # With no driver at all, a launch takes the path of a driver that is too old.
+        with pytest.raises(
+            RuntimeError, match=r"built with CUDA \d+, and the driver supports CUDA 0"
+        ):
+            kernels.softmax(torch.ones(4), 1.0, torch.empty(4), False)
+
+    assert f"Removed {count}" in run_python("-m", "specdec_jit", "clean", **bare).stdout
+    assert not list(moved.iterdir())
+
+
+def test_the_command_line_reports_a_failure(tmp_path):
+    command = [sys.executable, "-m", "specdec_jit", "build", "--arch", "70"]
+    done = subprocess.run(command, env=environment(), capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (
+        1,
+        "error: specdec_jit needs sm_80 or newer, not sm_70\n",
+    )
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_outside_the_checkout(tmp_path, source):
+    pytest.importorskip("hatchling")
+    if source == "wheel":  # by way of the sdist
+        run_python("-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT)
+        (requirement,) = tmp_path.glob("*.whl")
+    elif (ROOT / ".git").exists():
+        requirement = f"git+{ROOT.as_uri()}"
+    else:
+        pytest.skip("not a git checkout")
+    site = tmp_path / "site"
+    options = ["--no-deps", "--no-index", "--no-build-isolation", "--target", site]
+    run_python("-m", "pip", "install", *options, requirement)
+    assert (site / "specdec_jit/py.typed").exists()
+    assert run_python("-c", USE_EVERYTHING, cwd=site).stdout.startswith(str(site))
