@@ -86,7 +86,10 @@ def test_the_code_for_sm_80(cuda, monkeypatch):
     target = AsAmpere(_kernels.target_of(cuda).arch)
     for name, module in _kernels.MODULES.items():
         monkeypatch.setitem(_kernels._loaded, (name, cuda), loader.load(module, target))
-    assert all(map(torch.equal, results(), expected))
+    for got, wanted in zip(results(), expected, strict=True):
+        torch.testing.assert_close(
+            got, wanted, rtol=0, atol=0, msg=lambda text, got=got: f"{got.shape}: {text}"
+        )
 
 
 def test_two_processes_repeat_each_other(cuda):

@@ -33,7 +33,7 @@ class Leader {
                                   q.factor,
                                   pass.noise};
     }
-    block_sync<kOrderGiven>();
+    block_sync();
   }
 
   SPECDEC_INLINE Tallies finish(const Pass& pass) {
@@ -62,7 +62,7 @@ class Leader {
 
   SPECDEC_INLINE void dismiss_readers() {
     if (lane_id() == 0) desk_.orders[round_ & 1].kind = Pass::kEnd;
-    block_sync<kOrderGiven>();
+    block_sync();
   }
 
  private:

@@ -24,7 +24,7 @@ class Reader {
     Tile tile{};
     if (first_p) tile.load(at(p_, first_p), first_stripe_);
     for (;; ++round_) {
-      block_sync<kOrderGiven>();
+      block_sync();
       if (order().kind == Pass::kEnd) return;
       if (first_stripe_ >= stripe_count(p_.size)) {
         // There are more warps than stripes.

@@ -44,17 +44,8 @@ SPECDEC_INLINE void let_next_kernel_start() {
   SPECDEC_FROM_SM90(asm volatile("griddepcontrol.launch_dependents;");)
 }
 
-enum Barrier { kOrderGiven = 1, kResultsSent = 2 };
-
-template <Barrier kBarrier>
-SPECDEC_INLINE void block_sync() {
-  asm volatile("bar.sync %0, %1;" ::"n"(int(kBarrier)), "r"(blockDim.x) : "memory");
-}
-
-template <Barrier kBarrier>
-SPECDEC_INLINE void block_arrive() {
-  asm volatile("bar.arrive %0, %1;" ::"n"(int(kBarrier)), "r"(blockDim.x) : "memory");
-}
+// Like __syncthreads, but warps may reach it from different places in the code.
+SPECDEC_INLINE void block_sync() { asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory"); }
 
 // Rounds of 16-byte messages between the blocks of a team. It lives in shared memory.
 //
@@ -113,13 +104,13 @@ class Exchange {
 
   // In each round, every warp calls either `leave` or `receive`, and warp 0 receives.
   SPECDEC_INLINE void leave(const Team& team) {
-    if (team.size == 1) block_arrive<kResultsSent>();
+    if (team.size == 1) block_sync();
   }
 
   template <class Message>
   SPECDEC_INLINE const Message* receive(const Team& team, int round, int count) {
     if (team.size == 1) {
-      block_sync<kResultsSent>();
+      block_sync();
     } else {
       await_messages(round, count);
     }

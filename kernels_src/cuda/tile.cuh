@@ -109,9 +109,13 @@ class PackedTile {
 
  private:
   SPECDEC_INLINE static uint32_t larger_halves(uint32_t a, uint32_t b) {
-    if constexpr (kDtype == Dtype::kBFloat16) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    if constexpr (kDtype == Dtype::kFloat16) asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-    return a;
+    uint32_t larger;
+    if constexpr (kDtype == Dtype::kBFloat16) {
+      asm("max.NaN.bf16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+    } else {
+      asm("max.NaN.f16x2 %0, %1, %2;" : "=r"(larger) : "r"(a), "r"(b));
+    }
+    return larger;
   }
 
   uint32_t words_[kTwoFit ? kCount / 2 : kCount];

@@ -75,7 +75,8 @@ struct Noise {
     float series = 1.f / 7;
     SPECDEC_UNROLL
     for (int n = 6; n > 0; --n) series = fmaf(series, u, 1.f / n);
-    return reciprocal(u < 0.125f ? series * u : -0.69314718f * log_of_two(1.f - u));
+    const float small = series * u, large = -kLn2 * log_of_two(1.f - u);
+    return reciprocal(u < 0.125f ? small : large);
   }
 };
 

@@ -20,6 +20,8 @@
 
 namespace specdec {
 
+constexpr float kLn2 = 0.69314718056f, kLog2E = 1.44269504089f;
+
 template <class To, class From>
 SPECDEC_INLINE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));
@@ -38,11 +40,14 @@ SPECDEC_INLINE T greater(T a, T b) {
   return a < b ? b : a;
 }
 
+// No assembly here works in place ("+f"): ptxas 13.0 can drop the computation of such an operand.
+
 // 2^x, good to 2 ulp, exactly 1 at 0, and 0 below 2^-126.
 SPECDEC_INLINE float power_of_two(float x) {
 #ifdef __CUDACC__
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
 #else
   return x < -126.f ? 0.f : exp2f(x);
 #endif
@@ -50,8 +55,9 @@ SPECDEC_INLINE float power_of_two(float x) {
 
 SPECDEC_INLINE float log_of_two(float x) {
 #ifdef __CUDACC__
-  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+  float y;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
 #else
   return log2f(x);
 #endif
@@ -60,8 +66,9 @@ SPECDEC_INLINE float log_of_two(float x) {
 // 1 / x to 1 ulp, for x in [2^-126, 2^126].
 SPECDEC_INLINE float reciprocal(float x) {
 #ifdef __CUDACC__
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
 #else
   return 1.f / x;
 #endif
@@ -70,8 +77,9 @@ SPECDEC_INLINE float reciprocal(float x) {
 // The larger of two values, or NaN if either is, so that a row's maximum reveals a broken row.
 SPECDEC_INLINE float max_or_nan(float a, float b) {
 #ifdef __CUDACC__
-  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
-  return a;
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
 #else
   return a != a || a > b ? a : b;
 #endif

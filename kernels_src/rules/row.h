@@ -73,7 +73,7 @@ SPECDEC_INLINE bool is_valid_temperature(float temperature) {
 // The `scale` that `weight` takes. Zero stands for greedy; otherwise it is positive and finite.
 SPECDEC_INLINE float scale_of(float temperature) {
   if (!(temperature > 0.f)) return 0.f;
-  return fminf(fmaxf(1.44269504089f * reciprocal(temperature), FLT_MIN), FLT_MAX);
+  return fminf(fmaxf(kLog2E * reciprocal(temperature), FLT_MIN), FLT_MAX);
 }
 
 }  // namespace specdec
