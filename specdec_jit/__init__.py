@@ -4,10 +4,20 @@ The names below are the whole public API. Modules that start with an underscore 
 """
 
 from ._jit.errors import BuildError
-from ._result import Status, VerifyResult
+from ._result import Finish, Status, VerifyResult
 from ._sample import sample
 from ._softmax import softmax
 from ._verify import verify_chain
+from ._vocabulary import DraftVocabulary
 
 __version__ = "0.1.0"
-__all__ = ["BuildError", "Status", "VerifyResult", "sample", "softmax", "verify_chain"]
+__all__ = [
+    "BuildError",
+    "DraftVocabulary",
+    "Finish",
+    "Status",
+    "VerifyResult",
+    "sample",
+    "softmax",
+    "verify_chain",
+]

@@ -14,15 +14,13 @@ SOURCES = _PACKAGE / "kernels_src"
 if not SOURCES.is_dir():
     SOURCES = _PACKAGE.parent / "kernels_src"
 
-MODULES = {
-    name: Module(
-        name,
-        SOURCES,
-        cpu=(f"ffi/{name}.cc", f"cpu/{name}.cc"),
-        cuda=(f"ffi/{name}.cc", f"cuda/{name}.cu"),
-    )
-    for name in ("softmax", "verify")
-}
+
+def _module(name: str, *more_cuda: str) -> Module:
+    cuda = (f"ffi/{name}.cc", f"cuda/{name}.cu", *more_cuda)
+    return Module(name, SOURCES, (f"ffi/{name}.cc", f"cpu/{name}.cc"), cuda)
+
+
+MODULES = {"softmax": _module("softmax"), "verify": _module("verify", "cuda/verify_full.cu")}
 
 _loaded: dict[tuple[str, torch.device], Any] = {}
 

@@ -22,16 +22,32 @@ class Status(enum.IntFlag):
     BAD_SETTING = 8
     """A per-request setting is out of range. The request is decoded greedily."""
     BAD_LAYOUT = 16
-    """`cu_rows` gives the request no rows, too many, or rows that do not exist. It emits id 0."""
+    """`cu_rows` or `slots` points outside its tensors, or at no rows or too many. It emits id 0."""
+
+
+class Finish(enum.IntEnum):
+    """The values of `VerifyResult.finish`."""
+
+    NONE = 0
+    STOP = 1
+    """The last emitted token is one of `stop_tokens`."""
+    LENGTH = 2
+    """`max_tokens` tokens were emitted, the last of them no stop token."""
 
 
 @dataclass(frozen=True)
 class VerifyResult:
-    """The outcome of one step for B requests. All fields are int32, on the logits' device."""
+    """The outcome of one step for B requests. Tensors are int32 unless noted."""
 
     tokens: torch.Tensor
     """[B, K+1]: the accepted drafts, one more token, then -1."""
     num_accepted: torch.Tensor
-    """[B]: the accepted drafts. The request emits one token more than this."""
+    """[B]: the accepted drafts. Unless it finishes, the request emits one token more."""
     status: torch.Tensor
     """[B]: 0, or `Status` flags."""
+    logprobs: torch.Tensor | None = None
+    """With `logprobs=True`, float32 like `tokens`: the log-probability of each, then 0."""
+    num_emitted: torch.Tensor | None = None
+    """With `stop_tokens` or `max_tokens`, [B]: how many of `tokens` are not -1."""
+    finish: torch.Tensor | None = None
+    """With `stop_tokens` or `max_tokens`, [B]: a `Finish`."""

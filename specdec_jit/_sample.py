@@ -10,6 +10,11 @@ def sample(
     logits: torch.Tensor,
     *,
     temperature: Floats = 1.0,
+    top_k: Ints = 0,
+    top_p: Floats = 1.0,
+    min_p: Floats = 0.0,
+    token_bitmask: torch.Tensor | None = None,
+    slots: torch.Tensor | None = None,
     seed: Ints | None = None,
     offset: Ints | None = None,
     generator: torch.Generator | None = None,
@@ -18,10 +23,12 @@ def sample(
     """Draw one token from each row of `logits` [B, V], and return the ids as int32 [B].
 
     The settings are those of `verify_chain`. A row with a NaN, a +inf or only -inf gives id 0;
-    `verify_chain` with no drafts draws the same tokens and also reports such rows.
+    `verify_chain` with no drafts draws the same tokens and also reports such rows,
+    log-probabilities and stops.
     """
     module = kernels("verify", "logits", logits)
     seed, offset = seed_and_offset(seed, offset, generator, temperature, logits.device)
     out = logits.new_empty(logits.shape[:1], dtype=torch.int32)
-    module.sample(logits, temperature, seed, offset, out, bool(enable_pdl))
+    sampling = slots, temperature, top_k, top_p, min_p, seed, offset, token_bitmask
+    module.sample(logits, *sampling, out, bool(enable_pdl))
     return out

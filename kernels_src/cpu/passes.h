@@ -25,10 +25,11 @@ struct OneLane {
   }
 };
 
-inline Tally argmax(const Row& row) {
+template <class Logit>
+Tally argmax(int size, Logit logit_of) {
   Tally tally{-INFINITY, 1.f, 0};
-  for (int token = 0; token < row.size; ++token) {
-    const float logit = row.logit(token);
+  for (int token = 0; token < size; ++token) {
+    const float logit = logit_of(token);
     if (logit > tally.max) tally.token = token;
     tally.max = max_or_nan(tally.max, logit);
   }
@@ -82,18 +83,21 @@ Tally weigh(int size, float max, const Noise* noise, Weight weight_of) {
           lane < 0 ? -1 : race_tokens(stripes.winner, lane, true).winner};
 }
 
-inline Tally survey(const Row& row, float scale, const Noise* noise) {
-  const Tally top = argmax(row);
-  const float max = top.max;
-  if (scale == 0.f || !is_finite(max)) return top;
-  return weigh(row.size, max, noise,
-               [&](int token) { return weight(row.logit(token), max, scale); });
+// Without noise, the token is the argmax.
+inline Tally survey(const Row& row, const uint32_t* allowed, float scale, const Noise* noise) {
+  const Term term{row, scale, 0.f, 0.f, allowed, {}};
+  const Tally top = argmax(row.size, [&](int token) { return term.logit(token); });
+  if (scale == 0.f || !is_finite(top.max)) return top;
+  const Tally tally = weigh(row.size, top.max, noise,
+                            [&](int token) { return weight(term.logit(token), top.max, scale); });
+  return {top.max, tally.mass, noise ? tally.token : top.token};
 }
 
-struct Passes {
+// The `Passes` of rules/laws.h and rules/filter.h.
+class Passes {
+ public:
   using Lanes = OneLane;
-
-  static constexpr bool kTakesQ = true;
+  static constexpr bool kTakesQ = true, kExtras = true;
 
   void start(const Pass&) const {}
 
@@ -101,14 +105,37 @@ struct Passes {
     const Term &p = pass.p, &q = pass.q;
     const Noise* noise = pass.draws ? &pass.noise : nullptr;
     if (pass.kind == Pass::kSurvey) {
-      return {survey(p.row, p.scale, noise),
-              pass.with_q ? survey(q.row, q.scale, nullptr) : Tally{}};
+      Tallies tallies{survey(p.row, p.allowed, p.scale, noise), {}};
+      if (pass.with_q)
+        tallies.p.token = kNone, tallies.q = survey(q.row, nullptr, q.scale, nullptr);
+      return tallies;
     }
     const auto residual = [&](int token) {
-      return residual_weight(p, p.row.logit(token), q, q.row.logit(pass.with_q ? token : -1));
+      return residual_weight(pass, token, p.logit(token), pass.with_q ? q.logit(token) : -INFINITY);
     };
-    return {weigh(p.row.size, 0.f, noise, residual), {}};
+    return {weigh(greater(p.row.size, q.places.data ? 0 : q.row.size), 0.f, noise, residual), {}};
   }
+
+  void histogram(const Pass& pass) {
+    const Keys keys(pass.p.row.dtype);
+    for (Amount& bin : bins_) bin = {};
+    for (int token = 0; token < pass.p.row.size; ++token) {
+      const float logit = pass.p.logit(token);
+      const uint32_t depth = pass.window.depth(keys.of(logit));
+      if (!(logit >= pass.floor) || depth > pass.window.span) continue;
+      Amount& bin = bins_[depth >> pass.window.shift];
+      bin = bin + Amount{Amount::mass_of(weight(logit, pass.p.max, pass.p.scale)), 1, 0};
+    }
+    for (int bin = 1; bin < Window::kBins; ++bin) bins_[bin] = bins_[bin] + bins_[bin - 1];
+  }
+
+  Amount down_to(int bin) const { return bins_[bin]; }
+
+  // As if probabilities fell with the square of the rank.
+  float guess_kth(int k, float max) const { return max - 2.f * logf(k); }
+
+ private:
+  Amount bins_[Window::kBins];
 };
 
 }  // namespace specdec::cpu

@@ -10,29 +10,27 @@ namespace {
 
 struct Values {
   const VerifyArgs& args;
-  int64_t request;
+  int64_t slot;
 
-  float real(SettingName name) const { return args.settings[name].at(request).load().real(); }
-  int64_t integer(SettingName name) const {
-    return args.settings[name].at(request).load().integer();
-  }
+  float real(SettingName name) const { return args.settings[name].at(slot).load().real(); }
+  int64_t integer(SettingName name) const { return args.settings[name].at(slot).load().integer(); }
 };
 
 }  // namespace
 
 void run(const VerifyArgs& args, const Launch&) {
-  std::vector<Node> nodes(args.nodes);
-  std::vector<int> path(args.nodes);
+  std::vector<char> memory(Scratch::bytes(args));
+  const Scratch scratch(memory.data(), args.nodes);
   cpu::Passes passes;
   for (int64_t index = 0; index < args.requests; ++index) {
-    for (int n = 0; n < args.nodes; ++n) read_node(args, index, n, nodes[n]);
-    const Request request(args, index, span_of(args, index), Values{args, index});
-    Verifier<cpu::Passes> verifier(args, request, passes, nodes.data(), path.data());
-    auto walk = verifier.start();
+    for (int n = 0; n < args.nodes; ++n) read_node(args, index, n, scratch.nodes[n]);
+    const Span span = span_of<true>(args, index);
+    const Request request(args, index, span, Values{args, span.slot}, true);
+    Verifier<cpu::Passes> verifier(args, request, passes, scratch);
     do {
-      verifier.open(walk.node);
-    } while (walk.advance(verifier));
-    verifier.write(walk);
+      verifier.open(verifier.node());
+    } while (verifier.advance());
+    verifier.write();
   }
 }
 

@@ -6,33 +6,23 @@
 
 namespace specdec::cuda {
 
-// The `Passes` of rules/verifier.h.
-template <bool kWithQ>
+// The `Passes` of rules/laws.h and rules/filter.h.
+template <bool kWithQ, bool kWithExtras>
 class Leader {
  public:
   using Lanes = WarpLanes;
-  static constexpr bool kTakesQ = kWithQ;
+  static constexpr bool kTakesQ = kWithQ, kExtras = kWithExtras;
 
-  SPECDEC_INLINE Leader(Desk& desk, const Team& team, bool looks_ahead)
-      : desk_(desk), team_(team), looks_ahead_(looks_ahead) {}
+  SPECDEC_INLINE Leader(const VerifyArgs& args, Desk<kExtras>& desk, const Team& team,
+                        bool looks_ahead)
+      : desk_(desk),
+        team_(team),
+        size_(pass_size<kWithQ, kExtras>(args)),
+        looks_ahead_(looks_ahead) {}
 
   SPECDEC_INLINE void start(const Pass& pass) {
-    const Term &p = pass.p, &q = pass.q;
-    if (lane_id() == 0) {
-      desk_.orders[round_ & 1] = {p.row.data,
-                                  p.scale,
-                                  pass.kind,
-                                  pass.with_q,
-                                  pass.draws,
-                                  q.row.data,
-                                  looks_ahead_ ? pass.likely_next : nullptr,
-                                  q.scale,
-                                  p.max,
-                                  p.factor,
-                                  q.max,
-                                  q.factor,
-                                  pass.noise};
-    }
+    if (lane_id() == 0) write(pass, desk_.orders[turn_ & 1]);
+    ++turn_;
     block_sync();
   }
 
@@ -40,32 +30,70 @@ class Leader {
     float stripe_boosts[4] = {}, token_boost = 0.f;
     if (pass.draws) {
       // Read back from the order, or the compiler would do this work before giving it.
-      const Noise noise = desk_.orders[round_ & 1].noise;
+      const Noise noise = desk_.orders[~turn_ & 1].noise;
       noise.stripe_boosts(lane_id(), stripe_boosts);
       token_boost = noise.token_boost(lane_id());
     }
     const bool two = kWithQ && pass.kind == Pass::kSurvey && pass.with_q;
-    const int stripes = stripe_count(pass.p.row.size);
-    const Summary* summaries = desk_.exchange.receive<Summary>(team_, round_++, stripes << two);
+    const int stripes = stripe_count(size_);
+    summaries_ = desk_.exchange.template receive<Summary>(team_, round_++, stripes << two);
 
-    const Table<kStripes> p(summaries, stripes);
-    if (pass.p.scale == 0.f) return {{p.max(), 1.f, p.argmax()}, {}};
+    const Table<kStripes> p(summaries_, stripes);
+    const float scale = pass.p.scale;
+    if (pass.argmax)
+      return {{p.max(), kExtras && scale > 0.f ? p.mass(scale) : 1.f, p.argmax()}, {}};
     if (two) {
-      const Table<kStripes> q(summaries + kStripes, stripes);
-      return {{p.max(), p.mass(pass.p.scale), -1}, {q.max(), q.mass(pass.q.scale), -1}};
+      const Table<kStripes> q(summaries_ + kStripes, stripes);
+      return {{p.max(), p.mass(scale), kNone}, {q.max(), q.mass(pass.q.scale), kNone}};
     }
-    const int won = p.race(pass.p.scale, stripe_boosts);
+    const int won = p.race(scale, stripe_boosts);
     const Candidate candidate = candidate_at(pass, won, 0);
-    const float mass = p.mass(pass.p.scale);
+    const float mass = p.mass(scale);
     return {{p.max(), mass, race_tokens(pass, p.max(), won, candidate, token_boost)}, {}};
   }
 
+  SPECDEC_INLINE void histogram(const Pass& pass) {
+    if constexpr (kExtras) {
+      start(pass);
+      block_sync();
+      desk_.bins.total(pass, desk_.exchange, team_, round_);
+    }
+  }
+
+  SPECDEC_INLINE Amount down_to(int bin) const {
+    if constexpr (kExtras) return desk_.bins.down_to(bin);
+    return {};
+  }
+
+  // If k stripes reach a value, so do k tokens. With somewhat fewer stripes than k, the lowest of
+  // their maxima still tends to be low enough.
+  SPECDEC_INLINE float guess_kth(int k, float) const {
+    const int stripes = stripe_count(size_);
+    return k > 3 * stripes ? -INFINITY : Table<kStripes>(summaries_, stripes).near_kth_max(k);
+  }
+
   SPECDEC_INLINE void dismiss_readers() {
-    if (lane_id() == 0) desk_.orders[round_ & 1].kind = Pass::kEnd;
+    if (lane_id() == 0) desk_.orders[turn_ & 1].kind = Pass::kEnd;
     block_sync();
   }
 
  private:
+  SPECDEC_INLINE void write(const Pass& pass, Order& order) const {
+    const Term &p = pass.p, &q = pass.q;
+    order.p = p.row.data, order.p_scale = p.scale, order.kind = pass.kind;
+    order.with_q = pass.with_q, order.draws = pass.draws, order.argmax = pass.argmax;
+    order.likely_next = looks_ahead_ ? pass.likely_next : nullptr;
+    order.noise = pass.noise;
+    if (kWithQ) order.q = q.row.data, order.q_scale = q.scale;
+    if (kExtras) order.allowed = p.allowed, order.round = round_;
+    if (pass.kind == Pass::kSurvey) return;
+    order.p_max = p.max, order.p_factor = p.factor, order.q_max = q.max, order.q_factor = q.factor;
+    if (!kExtras) return;
+    order.floor = pass.floor, order.skip_below = pass.is_surveyed ? pass.floor : -INFINITY;
+    if (pass.kind == Pass::kResidual) order.without = pass.without;
+    if (pass.kind == Pass::kHistogram) order.window = pass.window;
+  }
+
   // The tokens of the lane that won are read again, here one to a lane and a tile at a time.
   struct Candidate {
     int token;
@@ -75,31 +103,33 @@ class Leader {
   SPECDEC_INLINE static Candidate candidate_at(const Pass& pass, int won, int turn) {
     const uint32_t stripe = uint32_t(won) / kLanes % kStripes;
     const int token =
-        won < 0 ? -1 : token_at(stripe + turn * kStripes, won & kLanes - 1, lane_id());
-    return {token, pass.p.row.load(token), kWithQ ? pass.q.row.load(pass.with_q ? token : -1) : 0};
+        won < 0 ? kNone : token_at(stripe + turn * kStripes, won & kLanes - 1, lane_id());
+    const bool with_q = kWithQ && pass.kind == Pass::kResidual;
+    return {token, pass.p.load(token), with_q ? pass.q.load(pass.with_q ? token : kNone) : 0};
   }
 
-  SPECDEC_INLINE static int race_tokens(const Pass& pass, float max, int won, Candidate candidate,
-                                        float boost) {
+  SPECDEC_INLINE int race_tokens(const Pass& pass, float max, int won, Candidate candidate,
+                                 float boost) const {
     Runner runner;
 #pragma unroll 1
     for (int turn = 1;; ++turn) {
       const float p = pass.p.row.decode(candidate.p_bits);
-      const float own =
-          pass.kind == Pass::kResidual
-              ? residual_weight(pass.p, p, pass.q, pass.q.row.decode(candidate.q_bits))
-              : weight(p, max, pass.p.scale);
+      const float q = kWithQ ? pass.q.row.decode(candidate.q_bits) : -INFINITY;
+      const float own = pass.kind == Pass::kResidual ? residual_weight(pass, candidate.token, p, q)
+                                                     : weight(p, max, pass.p.scale);
       runner.enter(candidate.token, own * boost);
-      if (turn * kStripes * kTileSize >= pass.p.row.size) return runner.warp_winner();
+      if (turn * kStripes * kTileSize >= size_) return runner.warp_winner();
       candidate = candidate_at(pass, won, turn);
       boost = pass.noise.token_boost(turn * kLaneSize + lane_id());
     }
   }
 
-  Desk& desk_;
+  Desk<kExtras>& desk_;
   const Team team_;
+  const int size_;
   const bool looks_ahead_;
-  int round_ = 0;
+  const Summary* summaries_ = nullptr;
+  int turn_ = 0, round_ = 0;
 };
 
 }  // namespace specdec::cuda

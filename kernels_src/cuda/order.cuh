@@ -5,8 +5,8 @@
 // The leaders of a team all get the same summaries, and so take the same steps without talking.
 #pragma once
 
-#include "cuda/team.cuh"
-#include "rules/pass.h"
+#include "cuda/bins.cuh"
+#include "rules/request.h"
 
 namespace specdec::cuda {
 
@@ -15,19 +15,41 @@ struct alignas(16) Order {
   const char* p;
   float p_scale;
   Pass::Kind kind;
-  bool with_q, draws;
+  bool with_q, draws, argmax;
+
+  const char* likely_next;
+  Noise noise;
 
   const char* q;
-  const char* likely_next;
   float q_scale;
   float p_max, p_factor, q_max, q_factor;
-  Noise noise;
+
+  // Extras:
+  float floor;
+  float skip_below;  // stripes whose largest logit in the last survey was lower are not read
+  int round;         // of the exchange
+  const uint32_t* allowed;
+  Siblings without;
+  Window window;
 };
 
 // What a block's leader and readers share.
+template <bool kExtras>
 struct Desk {
   Exchange<2 * kStripes> exchange;  // the stripes of p, then those of q
   Order orders[2];                  // a reader with no stripe may lag one order behind
 };
+
+template <>
+struct Desk<true> : Desk<false> {
+  float stripe_max[kStripes];  // of p in the last survey; each reader keeps its own stripes'
+  Bins bins;
+};
+
+// Passes cover the longer of the two rows.
+template <bool kWithQ, bool kExtras>
+SPECDEC_INLINE int pass_size(const VerifyArgs& args) {
+  return kWithQ && kExtras ? args.token_limit : args.target.first.size;
+}
 
 }  // namespace specdec::cuda

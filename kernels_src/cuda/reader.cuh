@@ -6,15 +6,14 @@
 
 namespace specdec::cuda {
 
-template <class Tile, bool kWithQ>
+template <class Tile, bool kWithQ, bool kExtras>
 class Reader {
  public:
-  // `p` and `q` give the form of the rows, and orders say where they are.
-  SPECDEC_INLINE Reader(Desk& desk, const Team& team, int warp, const Row& p, const Row& q)
-      : desk_(desk),
+  // `args` gives the form of the rows, and orders say where they are.
+  SPECDEC_INLINE Reader(const VerifyArgs& args, Desk<kExtras>& desk, const Team& team, int warp)
+      : args_(args),
+        desk_(desk),
         team_(team),
-        p_(p),
-        q_(q),
         first_stripe_(team.rank + team.size * (warp - 1)),
         stripe_step_(team.size * (blockDim.x / kLanes - 1)) {}
 
@@ -22,21 +21,24 @@ class Reader {
   // not wait for the leader.
   SPECDEC_INLINE void serve(const char* first_p) {
     Tile tile{};
-    if (first_p) tile.load(at(p_, first_p), first_stripe_);
-    for (;; ++round_) {
+    if (first_p) tile.load(p_at(first_p), first_stripe_);
+    for (;; ++turn_) {
       block_sync();
-      if (order().kind == Pass::kEnd) return;
-      if (first_stripe_ >= stripe_count(p_.size)) {
+      const Pass::Kind kind = order().kind;
+      if (kind == Pass::kEnd) return;
+      if (first_stripe_ >= stripe_count(size())) {
         // There are more warps than stripes.
-      } else if (kWithQ && order().kind == Pass::kResidual) {
+      } else if ((kWithQ || kExtras) && kind == Pass::kResidual) {
         residual();
+      } else if (kExtras && kind == Pass::kHistogram) {
+        histogram();
       } else {
-        if (round_ > 0) tile.load(at(p_, order().p), first_stripe_);
+        if (turn_ > 0) tile.load(p_at(order().p), first_stripe_);
         survey(tile);
-        if (const char* next = order().likely_next) prefetch_tile(at(p_, next), first_stripe_);
+        if (const char* next = order().likely_next) prefetch_tile(p_at(next), first_stripe_);
       }
       tile = {};
-      desk_.exchange.leave(team_);
+      kExtras&& kind == Pass::kHistogram ? block_sync() : desk_.exchange.leave(team_);
     }
   }
 
@@ -53,10 +55,10 @@ class Reader {
   };
 
   SPECDEC_INLINE Cursor after(Cursor c, bool with_q) const {
-    if ((c.tile + kStripes) * kTileSize < p_.size) return {c.tile + kStripes, c.in_q};
+    if ((c.tile + kStripes) * kTileSize < size()) return {c.tile + kStripes, c.in_q};
     if (with_q && !c.in_q) return {c.stripe(), true};
     const int next = c.stripe() + stripe_step_;
-    return {next < stripe_count(p_.size) ? next : kPastTheEnd, false};
+    return {next < stripe_count(size()) ? next : kPastTheEnd, false};
   }
 
   SPECDEC_INLINE static bool ends_stripe(Cursor next) {
@@ -68,22 +70,39 @@ class Reader {
     return row;
   }
 
+  SPECDEC_INLINE Row p_at(const char* data) const { return at(args_.target.first, data); }
+  SPECDEC_INLINE Row q_at(const char* data) const { return at(args_.draft.first, data); }
   SPECDEC_INLINE Row row_at(Cursor c) const {
-    return kWithQ && c.in_q ? at(q_, order().q) : at(p_, order().p);
+    return kWithQ && c.in_q ? q_at(order().q) : p_at(order().p);
+  }
+  SPECDEC_INLINE int size() const { return pass_size<kWithQ, kExtras>(args_); }
+  SPECDEC_INLINE const Order& order() const { return desk_.orders[turn_ & 1]; }
+
+  SPECDEC_INLINE bool is_masked() const { return kExtras && args_.allowed.first.data; }
+
+  // The tile's 32 words of the bitmask, one to a lane.
+  SPECDEC_INLINE uint32_t load_mask(int tile) const {
+    const int word = tile * kLanes + lane_id();
+    return is_masked() && word * 32 < args_.target.first.size ? order().allowed[word] : 0;
   }
 
-  SPECDEC_INLINE const Order& order() const { return desk_.orders[round_ & 1]; }
+  SPECDEC_INLINE bool can_skip(Cursor c) const {
+    if constexpr (kExtras) return desk_.stripe_max[c.stripe()] < order().skip_below;
+    return false;
+  }
 
   // `tile` holds the first tile.
   SPECDEC_INLINE void survey(Tile& tile) {
     const bool with_q = kWithQ && order().with_q;
+    uint32_t mask = load_mask(first_stripe_);
     const float boost = order().draws ? order().noise.lane_boost(lane_id()) : 0.f;
     Summary share{};
     for (Cursor here{first_stripe_, false};;) {
       const Cursor next = after(here, with_q);
-      const bool last = next.tile == kPastTheEnd;
-      const float scale = kWithQ && here.in_q ? order().q_scale : order().p_scale;
+      const bool last = next.tile == kPastTheEnd, in_q = kWithQ && here.in_q;
+      const float scale = in_q ? order().q_scale : order().p_scale;
       tile.settle(row_at(here));
+      if (is_masked() && !in_q) tile.keep(places_allowed(mask));
       const float max = warp_max(tile.max());
       // Not earlier: a warp that waits for one load waits for all that it has in flight.
       Tile ahead;
@@ -91,10 +110,19 @@ class Reader {
         ahead = {};
         if (!last) ahead.load(row_at(next), next.tile);
       }
-      const Summary part =
-          scale > 0.f ? weigh_tile(tile, max, scale) : argmax_tile(tile, max, here.tile);
+      mask = load_mask(next.tile);
+
+      const bool argmax = kExtras ? order().argmax : scale == 0.f;
+      Summary part{max, 0.f, 0};
+      if (scale > 0.f && !(kExtras && max == -INFINITY)) part.mass = weigh_tile(tile, max, scale);
+      if (argmax) part.index = first_token_at(tile, max, here.tile);
       share = here.starts_stripe() ? part : merge(share, part, scale);
-      if (ends_stripe(next)) send(here, share, scale, boost);
+      if (ends_stripe(next)) {
+        if constexpr (kExtras) {
+          if (!in_q) WarpLanes::store(desk_.stripe_max[here.stripe()], share.max);
+        }
+        send(here, share, scale > 0.f, argmax, boost);
+      }
       if (last) return;
       here = next;
       if constexpr (Tile::kTwoFit) {
@@ -106,44 +134,117 @@ class Reader {
   }
 
   SPECDEC_INLINE void residual() {
-    using Half = typename Tile::Half;
     float boost = 0.f, mass = 0.f;
     for (Cursor here{first_stripe_, false}; here.tile != kPastTheEnd;) {
-      const Order& o = order();
-      Term p{at(p_, o.p), o.p_scale, o.p_max, o.p_factor},
-          q{at(q_, o.q), o.q_scale, o.q_max, o.q_factor};
-      if (!o.with_q) q.row.size = 0;
-      float chains[4] = {};
-#pragma unroll 1
-      for (int first = 0; first < kLaneSize; first += Half::kCount) {
-        Half p_part, q_part;
-        p_part.load(p.row, here.tile, first);
-        q_part.load(q.row, here.tile, first);
-        if (boost == 0.f) boost = o.noise.lane_boost(lane_id());
-        p_part.settle(p.row);
-        q_part.settle(q.row);
-#pragma unroll
-        for (int i = 0; i < Half::kCount; ++i)
-          chains[i % 4] += residual_weight(p, p_part[i], q, q_part[i]);
-      }
-      mass = (here.starts_stripe() ? 0.f : mass) + sum_values<4>([&](int i) { return chains[i]; });
+      if (here.starts_stripe()) mass = 0.f;
+      if (!can_skip(here)) mass += residual_of_tile(here.tile, boost);
       const Cursor next = after(here, false);
-      if (ends_stripe(next)) send(here, {0.f, mass, 0}, 1.f, boost);
+      if (ends_stripe(next)) send(here, {0.f, mass, 0}, true, false, boost);
       here = next;
     }
   }
 
-  SPECDEC_INLINE void send(Cursor here, const Summary& share, float scale, float boost) {
-    Summary whole = across_lanes(share, scale);
-    if (scale > 0.f) whole.index = here.stripe() * kLanes + fastest_lane(share.mass * boost);
-    desk_.exchange.broadcast(team_, round_, here.in_q * kStripes + here.stripe(), whole);
+  // Works out `boost`, if it is still 0, while the loads are in flight.
+  SPECDEC_INLINE float residual_of_tile(int tile, float& boost) const {
+    using Half = typename Tile::Half;
+    const Order& o = order();
+    const Term p{p_at(o.p), o.p_scale, o.p_max, o.p_factor};
+    Term q{q_at(o.q), o.q_scale, o.q_max, o.q_factor};
+    if (!o.with_q) q.row.size = 0;
+    float chains[4] = {};
+#pragma unroll 1
+    for (int first = 0; first < kLaneSize; first += Half::kCount) {
+      Half p_part, q_part;
+      p_part.load(p.row, tile, first);
+      if constexpr (kWithQ) {
+        if constexpr (kExtras && Half::kGathers) {
+          args_.places.data ? q_part.gather(q.row, args_.places, tile, first)
+                            : q_part.load(q.row, tile, first);
+        } else {
+          q_part.load(q.row, tile, first);
+        }
+      }
+      const uint32_t mask = load_mask(tile);
+      if (boost == 0.f) boost = o.noise.lane_boost(lane_id());
+      p_part.settle(p.row);
+      if (is_masked()) p_part.keep(places_allowed(mask) >> first);
+      if constexpr (kWithQ) {
+        q_part.settle(q.row);
+        if (kExtras && !o.without.is_empty()) {
+          const uint32_t places = places_without(o.without, tile) >> first;
+          p_part.keep(places), q_part.keep(places);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < Half::kCount; ++i) {
+        const float logit = kExtras ? above_floor(p_part[i], o.floor) : p_part[i];
+        if constexpr (kWithQ) {
+          chains[i % 4] += residual_weight(p, logit, q, q_part[i]);
+        } else {
+          chains[i % 4] += weight(logit, p.max, p.scale) * p.factor;
+        }
+      }
+    }
+    return sum_values<4>([&](int i) { return chains[i]; });
   }
 
-  Desk& desk_;
+  SPECDEC_INLINE void histogram() {
+    if constexpr (kExtras) {
+      const Order& o = order();
+      const Row row = p_at(o.p);
+      const Keys keys(row.dtype);
+      const Window window = o.window;
+      const float floor = o.floor, max = o.p_max, scale = o.p_scale;
+      for (Cursor here{first_stripe_, false}; here.tile != kPastTheEnd; here = after(here, false)) {
+        if (can_skip(here)) continue;
+        Tile tile;
+        tile.load(row, here.tile);
+        const uint32_t mask = load_mask(here.tile);
+        tile.settle(row);
+        if (is_masked()) tile.keep(places_allowed(mask));
+#pragma unroll
+        for (int i = 0; i < kLaneSize; ++i) {
+          if (tile[i] >= floor) desk_.bins.add(window, keys.of(tile[i]), tile[i], max, scale);
+        }
+        __syncwarp();
+      }
+    }
+  }
+
+  SPECDEC_INLINE void send(Cursor here, const Summary& share, bool weighs, bool argmax,
+                           float boost) {
+    Summary whole = across_lanes(share, weighs, argmax);
+    if (!argmax) whole.index = here.stripe() * kLanes + fastest_lane(share.mass * boost);
+    desk_.exchange.broadcast(team_, kExtras ? order().round : turn_,
+                             here.in_q * kStripes + here.stripe(), whole);
+  }
+
+  // A bit for each of this lane's places, from the warp's words of a bitmask. A run is one byte.
+  SPECDEC_INLINE static uint32_t places_allowed(uint32_t own_word) {
+    uint32_t places = 0;
+#pragma unroll
+    for (int run = 0; run < kLaneSize / kRunSize; ++run) {
+      const uint32_t word = __shfl_sync(kAllLanes, own_word, run * 8 + lane_id() / 4);
+      places |= (word >> lane_id() % 4 * 8 & 0xff) << run * kRunSize;
+    }
+    return places;
+  }
+
+  SPECDEC_INLINE static uint32_t places_without(const Siblings& siblings, int tile) {
+    uint32_t places = ~0u;
+    siblings.each([&](int, int token) {
+      const uint32_t distance = token - token_at(tile, lane_id(), 0);
+      const uint32_t run = distance / (kRunSize * kLanes), step = distance % (kRunSize * kLanes);
+      if (distance < kTileSize && step < kRunSize) places &= ~(1u << (run * kRunSize + step));
+    });
+    return places;
+  }
+
+  const VerifyArgs& args_;
+  Desk<kExtras>& desk_;
   const Team team_;
-  const Row &p_, &q_;
   const int first_stripe_, stripe_step_;
-  int round_ = 0;
+  int turn_ = 0;
 };
 
 }  // namespace specdec::cuda

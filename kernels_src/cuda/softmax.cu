@@ -70,7 +70,7 @@ template <class Tile>
 SPECDEC_INLINE Summary weigh_into(float (&values)[kLaneSize], const Tile& tile, float scale,
                                   int index) {
   const float max = warp_max(tile.max());
-  const int first = scale > 0.f ? 0 : argmax_tile<kRun>(tile, max, index).index;
+  const int first = scale > 0.f ? 0 : first_token_at<kRun>(tile, max, index);
 #pragma unroll
   for (int i = 0; i < kLaneSize; ++i) values[i] = partial_weight(tile[i], max, scale);
   return {max, sum_values<kLaneSize>([&](int i) { return values[i]; }), first};
@@ -116,7 +116,7 @@ __global__ void __maxnreg__(48) softmax_kernel(const __grid_constant__ SoftmaxAr
     const Summary part = weigh_into(values, logits, scale, tile);
     held_max = part.max;
     share = tile == stripe ? part : merge(share, part, scale);
-    if (stripe_ends) whole = across_lanes(share, scale);
+    if (stripe_ends) whole = across_lanes(share, scale > 0.f, scale == 0.f);
     if (stripe_ends && stripes > 1) exchange.broadcast(team, 0, stripe, whole);
     if (last) break;
     tile = next;

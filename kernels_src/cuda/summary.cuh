@@ -1,7 +1,7 @@
 // Reduces a row in one fixed order, whichever blocks and warps did the reading.
 //
 // One warp folds a stripe's tiles in turn into a summary; the summaries meet in a table; whoever
-// needs the row's tally folds the table. A scale of 0 means an argmax throughout.
+// needs the row's tally folds the table.
 #pragma once
 
 #include "cuda/tile.cuh"
@@ -19,22 +19,17 @@ SPECDEC_INLINE float partial_weight(float logit, float max, float scale) {
   return weight(logit, fmaxf(max, -FLT_MAX), scale);
 }
 
-// This lane's share of a tile whose largest logit is `max`.
+// This lane's weight in a tile whose largest logit is `max`.
 template <class Tile>
-SPECDEC_INLINE Summary weigh_tile(const Tile& tile, float max, float scale) {
-  const auto weight_at = [&](int place) { return partial_weight(tile[place], max, scale); };
-  return {max, sum_values<kLaneSize>(weight_at), 0};
+SPECDEC_INLINE float weigh_tile(const Tile& tile, float max, float scale) {
+  return sum_values<kLaneSize>([&](int place) { return partial_weight(tile[place], max, scale); });
 }
 
+// This lane's first token with that logit, or a number past every token.
 template <int kRun = kRunSize, class Tile>
-SPECDEC_INLINE Summary argmax_tile(const Tile& tile, float max, int tile_index) {
-  int distances[4] = {kMaxVocabulary, kMaxVocabulary, kMaxVocabulary, kMaxVocabulary};
-#pragma unroll
-  for (int place = kLaneSize - 1; place >= 0; --place) {
-    if (tile[place] == max) distances[place % 4] = token_at<kRun>(0, 0, place);
-  }
-  const int distance = min(min(distances[0], distances[1]), min(distances[2], distances[3]));
-  return {max, 0.f, token_at<kRun>(tile_index, lane_id(), 0) + distance};
+SPECDEC_INLINE int first_token_at(const Tile& tile, float logit, int tile_index) {
+  const int place = tile.first_place_of(logit);
+  return place < kLaneSize ? token_at<kRun>(tile_index, lane_id(), place) : kMaxVocabulary;
 }
 
 // One lane's shares of two tiles, `a` being the earlier.
@@ -46,9 +41,9 @@ SPECDEC_INLINE Summary merge(const Summary& a, const Summary& b, float scale) {
 }
 
 // From the lanes' shares of a stripe to the whole, without a draw.
-SPECDEC_INLINE Summary across_lanes(const Summary& share, float scale) {
-  if (scale == 0.f) return {share.max, 0.f, __reduce_min_sync(kAllLanes, share.index)};
-  return {share.max, warp_sum(share.mass), 0};
+SPECDEC_INLINE Summary across_lanes(const Summary& share, bool weighs, bool argmax) {
+  return {share.max, weighs ? warp_sum(share.mass) : 0.f,
+          argmax ? __reduce_min_sync(kAllLanes, share.index) : 0};
 }
 
 // A warp's view of a table of summaries. Lane l looks after stripes l, l + 32 and so on.
@@ -77,6 +72,24 @@ class Table {
 
   SPECDEC_INLINE Summary whole(float scale) const {
     return scale > 0.f ? Summary{max_, mass(scale), -1} : Summary{max_, 1.f, argmax()};
+  }
+
+  // A value a little under the k-th largest of the stripes' maxima, or else the lowest finite one.
+  SPECDEC_INLINE float near_kth_max(int k) const {
+    float maxima[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) maxima[i] = part(i).max;
+    const auto negated = [&](int i) { return maxima[i] > -INFINITY ? -maxima[i] : -max_; };
+    float low = -warp_max(max_values<kEach>(negated)), high = max_;
+#pragma unroll 1
+    for (int halvings = 0; halvings < 6; ++halvings) {
+      const float middle = 0.5f * low + 0.5f * high;
+      int count = 0;
+#pragma unroll
+      for (float max : maxima) count += max >= middle;
+      (__reduce_add_sync(kAllLanes, count) >= k ? low : high) = middle;
+    }
+    return low;
   }
 
   // The `index` of the stripe that wins, or -1 if none has any weight.

@@ -1,13 +1,15 @@
 // A lane's share of a tile, in registers. There are two kinds, which give the same values:
 //   load(row, tile, first_place)  starts the loads of kCount places, without waiting for them
 //   settle(row)                   comes before any use
+//   keep(places)                  makes the places without a bit impossible
 //   [place], max()                the logits
+//   first_place_of(logit)         or kCount and up if there is none
 #pragma once
 
 #include <type_traits>
 
 #include "cuda/warp.cuh"
-#include "rules/row.h"
+#include "rules/pass.h"
 
 namespace specdec::cuda {
 
@@ -76,11 +78,21 @@ SPECDEC_INLINE void load_vectors(uint32_t* words, const Row& row, int tile, int 
   }
 }
 
+template <class Tile>
+SPECDEC_INLINE int scan_for(const Tile& tile, float logit) {
+  int places[4] = {Tile::kCount, Tile::kCount, Tile::kCount, Tile::kCount};
+#pragma unroll
+  for (int place = Tile::kCount - 1; place >= 0; --place) {
+    if (tile[place] == logit) places[place % 4] = place;
+  }
+  return min(min(places[0], places[1]), min(places[2], places[3]));
+}
+
 // For aligned logits of one dtype, the usual case. 16-bit ones stay packed, so two tiles fit.
 template <Dtype kDtype, int kRun = kRunSize, int kPlaces = kLaneSize>
 class PackedTile {
  public:
-  static constexpr bool kTwoFit = kDtype != Dtype::kFloat32;
+  static constexpr bool kTwoFit = kDtype != Dtype::kFloat32, kGathers = false;
   using Half = PackedTile<kDtype, kRun, kTwoFit ? kLaneSize : kLaneSize / 2>;  // what fits twice
   static constexpr int kCount = kPlaces;
 
@@ -91,6 +103,36 @@ class PackedTile {
   }
 
   SPECDEC_INLINE void settle(const Row&) {}
+
+  SPECDEC_INLINE void keep(uint32_t places) {
+    static_assert(kTwoFit);
+    const uint32_t blank = Row{nullptr, 0, 0, kDtype, false}.blank();
+#pragma unroll
+    for (int i = 0; i < kCount / 2; ++i) {
+      if (!(places >> 2 * i & 1)) words_[i] = __byte_perm(words_[i], blank, 0x3254);
+      if (!(places >> 2 * i & 2)) words_[i] = __byte_perm(words_[i], blank, 0x5410);
+    }
+  }
+
+  SPECDEC_INLINE int first_place_of(float logit) const {
+#if __CUDA_ARCH__ >= 900
+    if constexpr (kTwoFit) {
+      uint32_t wanted;
+      if constexpr (kDtype == Dtype::kBFloat16) {
+        wanted = __byte_perm(__float_as_uint(logit), 0, 0x3232);
+      } else {
+        asm("cvt.rn.f16x2.f32 %0, %1, %1;" : "=r"(wanted) : "f"(logit));
+      }
+      // Bit i is set if place 2 i matches, and bit 16 + i if place 2 i + 1 does.
+      const uint32_t found = fold_values<kCount / 2>(
+          [&](int i) { return equal_halves(words_[i], wanted) & 0x10001u << i; },
+          [](uint32_t a, uint32_t b) { return a | b; });
+      const int pair = __clz(__brev(found | found >> 16));
+      return 2 * pair + !(found >> (pair & 15) & 1);
+    }
+#endif
+    return scan_for(*this, logit);
+  }
 
   SPECDEC_INLINE float operator[](int place) const {
     if constexpr (kTwoFit) return unpack<kDtype>(words_[place / 2], place % 2);
@@ -108,6 +150,16 @@ class PackedTile {
   }
 
  private:
+  SPECDEC_INLINE static uint32_t equal_halves(uint32_t a, uint32_t b) {
+    uint32_t mask;
+    if constexpr (kDtype == Dtype::kBFloat16) {
+      asm("set.eq.u32.bf16x2 %0, %1, %2;" : "=r"(mask) : "r"(a), "r"(b));
+    } else {
+      asm("set.eq.u32.f16x2 %0, %1, %2;" : "=r"(mask) : "r"(a), "r"(b));
+    }
+    return mask;
+  }
+
   SPECDEC_INLINE static uint32_t larger_halves(uint32_t a, uint32_t b) {
     uint32_t larger;
     if constexpr (kDtype == Dtype::kBFloat16) {
@@ -125,7 +177,7 @@ class PackedTile {
 template <int kRun = kRunSize, int kPlaces = kLaneSize>
 class AnyTile {
  public:
-  static constexpr bool kTwoFit = false;
+  static constexpr bool kTwoFit = false, kGathers = true;
   using Half = AnyTile<kRun, kLaneSize / 2>;
   static constexpr int kCount = kPlaces;
 
@@ -142,14 +194,29 @@ class AnyTile {
       load_vectors<uint16_t, kRun, kCount>(words_, row, tile, first_place, row.blank() * 0x10001u);
     } else {
       load_scalars<uint16_t>(row, tile, first_place);
-#pragma unroll
-      for (int i = 0; i < kCount; i += 2)
-        words_[i / 2] = __byte_perm(words_[i], words_[i + 1], 0x5410);
+      pack_pairs();
     }
-    // Left undefined, these would pin their registers for the whole kernel.
-#pragma unroll
-    for (int i = kCount / 2; i < kCount; ++i) words_[i] = 0;
+    clear_upper_half();
   }
+
+  // Instead of `load`, for a row that numbers its tokens differently.
+  SPECDEC_INLINE void gather(const Row& row, const Places& places, int tile, int first_place) {
+    const int first = token_at<kRun>(tile, lane_id(), first_place);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) words_[i] = places.of(first + token_at<kRun>(0, 0, i));
+#pragma unroll
+    for (uint32_t& word : words_) word = row.load(word);
+    if (row.width() == 2) pack_pairs(), clear_upper_half();
+  }
+
+  SPECDEC_INLINE void keep(uint32_t places) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (!(places >> i & 1)) words_[i] = __float_as_uint(-INFINITY);
+    }
+  }
+
+  SPECDEC_INLINE int first_place_of(float logit) const { return scan_for(*this, logit); }
 
   SPECDEC_INLINE void settle(const Row& row) {
     if (row.dtype == Dtype::kBFloat16) widen<Dtype::kBFloat16>();
@@ -167,6 +234,18 @@ class AnyTile {
   }
 
  private:
+  SPECDEC_INLINE void pack_pairs() {
+#pragma unroll
+    for (int i = 0; i < kCount; i += 2)
+      words_[i / 2] = __byte_perm(words_[i], words_[i + 1], 0x5410);
+  }
+
+  // Left undefined, these would pin their registers for the whole kernel.
+  SPECDEC_INLINE void clear_upper_half() {
+#pragma unroll
+    for (int i = kCount / 2; i < kCount; ++i) words_[i] = 0;
+  }
+
   template <Dtype kDtype>
   SPECDEC_INLINE void widen() {
 #pragma unroll

@@ -12,9 +12,7 @@ SPECDEC_INLINE int lane_id() { return threadIdx.x % kLanes; }
 // The broadcast tells the compiler that the value is the same in all lanes.
 SPECDEC_INLINE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0); }
 
-// Maps floats to ints of the same order, and back. The NaN of `max_or_nan` is the largest.
-SPECDEC_INLINE int flip_negative(int bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
-
+// The NaN of `max_or_nan` counts as the largest.
 SPECDEC_INLINE float warp_max(float value) {
   const int key = __reduce_max_sync(kAllLanes, flip_negative(__float_as_int(value)));
   return __int_as_float(flip_negative(key));

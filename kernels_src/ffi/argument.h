@@ -123,6 +123,14 @@ class Argument {
     return setting;
   }
 
+  Setting fractions() const {
+    const Setting setting = reals();
+    if (!tensor_ && !(value_.cast<double>() >= 0 && value_.cast<double>() <= 1)) {
+      bad_value("must be from 0 to 1, got " + std::to_string(value_.cast<double>()));
+    }
+    return setting;
+  }
+
   Setting integers() const {
     if (tensor_) {
       if (!has_dtype(kDLInt, 32) && !has_dtype(kDLInt, 64)) bad_type("int32 or int64");
@@ -130,16 +138,6 @@ class Argument {
     }
     if (!holds(kTVMFFIInt)) bad_type("an int or a tensor");
     return {nullptr, 0, uint64_t(value_.cast<int64_t>()), true};
-  }
-
-  // Completes one of the three above as a value for each of `count` requests.
-  Setting per_request(Setting setting, int64_t count) const {
-    if (!tensor_ || rank() == 0) return setting;
-    if (!has_shape({count}) && !has_shape({count, 1})) {
-      bad_shape(shape_text(std::initializer_list<int64_t>{count}) + ", one value per request");
-    }
-    setting.stride = stride(0);
-    return setting;
   }
 
   void expect_writable() const {
@@ -150,8 +148,10 @@ class Argument {
     }
   }
 
-  Output<int32_t> output(std::initializer_list<int64_t> sizes) const {
-    if (!has_dtype(kDLInt, 32)) bad_type("int32");
+  template <class T>
+  Output<T> output(std::initializer_list<int64_t> sizes) const {
+    constexpr bool kReal = std::is_floating_point_v<T>;
+    if (!has_dtype(kReal ? kDLFloat : kDLInt, 32)) bad_type(kReal ? "float32" : "int32");
     expect_shape(sizes);
     expect_writable();
     return {data(), stride(0), stride(-1)};

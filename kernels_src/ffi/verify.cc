@@ -1,110 +1,249 @@
+#include <vector>
+
 #include "ffi/launch.h"
 
 namespace specdec {
 namespace {
 
-// The values of a call, taken in the order in which specdec_jit passes them.
+using tvm::ffi::PackedArgs;
+
+// Reads the values of a call, in the order in which specdec_jit passes them, into `args`.
 class Call {
  public:
-  Call(tvm::ffi::PackedArgs values, const char* main_name)
-      : values_(values), main(main_name, take()) {}
+  Call(PackedArgs values, const char* logits_name) : values_(values), logits(logits_name, take()) {}
 
-  Argument next(const char* name) { return Argument(name, take(), main); }
-  bool next_flag() { return take().cast<bool>(); }
+  Argument next(const char* name) { return Argument(name, take(), logits); }
+
+  void read_target(const Argument& cu_rows) {
+    const Row first = logits.row();
+    if (cu_rows.is_given()) {
+      if (logits.rank() != 2) logits.bad_shape("[rows, V] when cu_rows is given");
+      cu_rows.expect_shape({args.requests + 1});
+      args.cu_rows = cu_rows.ids();
+      args.packed_rows = logits.size(0);
+    } else {
+      logits.expect_shape({args.requests, args.nodes, first.size});
+    }
+    set_target(first);
+  }
+
+  void set_target(const Row& first) {
+    args.target = like_target(logits, first);
+    args.token_limit = first.size;
+  }
+
+  void read_sampling() {
+    const Argument slots = next("slots");
+    if (slots.is_given()) {
+      slots.expect_shape({args.requests});
+      args.slots = slots.ids();
+      args.has_extras = true;
+    } else {
+      slot_count_ = args.requests;
+    }
+    const Argument temperature = next("temperature"), top_k = next("top_k"), top_p = next("top_p"),
+                   min_p = next("min_p"), seed = next("seed"), offset = next("offset");
+    set(kTemperature, temperature, temperature.temperatures());
+    args.settings[kDraftTemperature] = args.settings[kTemperature];
+    set(kSeed, seed, seed.integers());
+    args.seed_is_shared = !seed.is_tensor() || seed.rank() == 0;
+    set(kOffset, offset, offset.integers());
+    set_extra(kTopK, top_k, top_k.integers(), constant(int64_t(0)));
+    set_extra(kTopP, top_p, top_p.fractions(), constant(1.0));
+    set_extra(kMinP, min_p, min_p.fractions(), constant(0.0));
+    args.settings[kBudget] = constant(INT64_MAX);
+    read_bitmask(next("token_bitmask"));
+  }
+
+  // `rows` is how many rows of q each request has.
+  void read_draft(int rows) {
+    const Argument as_logits = next("draft_logits"), as_probs = next("draft_probs"),
+                   temperature = next("draft_temperature"), places = next("draft_vocabulary");
+    const int64_t mapped_size = next_as<int64_t>();
+    const Argument& draft = as_probs.is_given() ? as_probs : as_logits;
+    if (as_logits.is_given() && as_probs.is_given()) {
+      as_probs.bad_value("and draft_logits exclude each other");
+    }
+    if (temperature.is_given()) {
+      if (!as_logits.is_given()) temperature.bad_value("applies only to draft_logits");
+      set(kDraftTemperature, temperature, temperature.temperatures());
+    }
+    if (!draft.is_given()) {
+      if (places.is_given()) places.bad_value("applies only to draft_logits or draft_probs");
+      return;
+    }
+    Row first = draft.row();
+    first.holds_probabilities = as_probs.is_given();
+    draft.expect_shape({slots_of(draft), rows, places.is_given() ? mapped_size : first.size});
+    args.draft = {first, draft.stride(0), draft.stride(1)};
+    const int size = args.target.first.size;
+    if (!places.is_given()) {
+      args.token_limit = greater(size, first.size);
+    } else if (places.size(0) <= size) {
+      args.places = {reinterpret_cast<const int32_t*>(places.data()), int(places.size(0))};
+    } else {
+      places.bad_value("maps to id " + std::to_string(places.size(0) - 1) +
+                       ", but the target has " + std::to_string(size) + " tokens");
+    }
+    args.has_extras |= places.is_given() || first.size != size;
+  }
+
+  void read_stopping() {
+    const Argument stops = next("stop_tokens"), budget = next("max_tokens");
+    if (stops.is_given()) {
+      if (stops.rank() != 1 && (stops.rank() != 2 || stops.size(0) != slots_of(stops))) {
+        stops.bad_shape("[S] or [" + std::to_string(slot_count_.value_or(args.requests)) + ", S]");
+      }
+      if (stops.size(-1) > kMaxStopTokens) {
+        stops.bad_value("has more than " + std::to_string(kMaxStopTokens) + " ids for a request");
+      }
+      args.stop_tokens = stops.ids();
+      if (stops.rank() == 1) args.stop_tokens.stride = 0;
+      args.stop_count = int(stops.size(-1));
+    }
+    if (budget.is_given()) {
+      set(kBudget, budget, budget.integers());
+      if (int64_t(args.settings[kBudget].constant) < 0) budget.bad_value("must be at least 0");
+    }
+    cuts_ = stops.is_given() || budget.is_given();
+  }
+
+  void read_result() {
+    const int64_t requests = args.requests;
+    args.out_tokens = next("out.tokens").output<int32_t>({requests, args.nodes});
+    args.out_accepted = next("out.num_accepted").output<int32_t>({requests});
+    args.out_status = next("out.status").output<int32_t>({requests});
+    const bool logprobs = next_as<bool>();
+    read_optional(args.out_logprobs, "out.logprobs", logprobs, {requests, args.nodes});
+    read_optional(args.out_emitted, "out.num_emitted", cuts_, {requests});
+    read_optional(args.out_finish, "out.finish", cuts_, {requests});
+  }
+
+  void read_rule() {
+    args.rule = Rule(next_as<int>());
+    args.has_extras |= args.rule != Rule::kToken && args.draft.first.data;
+  }
+
+  void launch() {
+    if (args.requests > kMaxRequests) logits.bad_value(too_many_rows());
+    const bool pdl = next_as<bool>();
+    if (args.requests == 0) return;
+    if (slot_count_ == 0)
+      logits.bad_value("has requests, but the tensors that slots indexes are empty");
+    args.slot_count = slot_count_.value_or(INT64_MAX);
+    run(args, launch_beside(logits, pdl));
+  }
 
  private:
+  static constexpr int kMaxStopTokens = 1024;
+
   AnyView take() {
     TVM_FFI_ICHECK_LT(taken_, values_.size());
     return values_[taken_++];
   }
 
-  tvm::ffi::PackedArgs values_;
+  template <class T>
+  T next_as() {
+    return take().cast<T>();
+  }
+
+  template <class T>
+  static Setting constant(T value) {
+    return {nullptr, 0, bit_cast<uint64_t>(value), true};
+  }
+
+  // How long the tensors with an entry per request must be. With slots, the first one decides.
+  int64_t slots_of(const Argument& tensor) {
+    if (!slot_count_) slot_count_ = tensor.size(0);
+    return *slot_count_;
+  }
+
+  void set(SettingName name, const Argument& argument, Setting setting) {
+    if (argument.is_tensor() && argument.rank() > 0) {
+      const int64_t count = slots_of(argument);
+      if (!argument.has_shape({count}) && !argument.has_shape({count, 1})) {
+        argument.bad_shape("[" + std::to_string(count) + "], one value per " +
+                           (args.slots.data ? "slot" : "request"));
+      }
+      setting.stride = argument.stride(0);
+    }
+    args.settings[name] = setting;
+  }
+
+  void set_extra(SettingName name, const Argument& argument, Setting setting, Setting off) {
+    set(name, argument, setting);
+    args.has_extras |= argument.is_tensor() || setting.constant != off.constant;
+  }
+
+  // The strides of a tensor that has a row for each of the target's.
+  Rows like_target(const Argument& tensor, const Row& first) const {
+    if (args.cu_rows.data) return {first, 0, tensor.stride(0)};
+    return {first, tensor.stride(0), tensor.rank() == 3 ? tensor.stride(1) : 0};
+  }
+
+  void read_bitmask(const Argument& mask) {
+    if (!mask.is_given()) return;
+    if (!mask.has_dtype(kDLInt, 32)) mask.bad_type("int32");
+    const auto shape = logits.tensor().shape();
+    std::vector<int64_t> needed(shape.begin(), shape.end());
+    needed.back() = (needed.back() + 31) / 32;
+    if (mask.rank() != logits.rank() || mask.size(-1) < needed.back() ||
+        !std::equal(needed.begin(), needed.end() - 1, mask.tensor().shape().begin())) {
+      mask.bad_shape(shape_text(needed) + ", a bit for each of the target's logits");
+    }
+    if (needed.back() > 1 && mask.stride(-1) != 4)
+      mask.bad_value("must be contiguous in its last dimension");
+    args.allowed = like_target(mask, {mask.data()});
+    args.has_extras = true;
+  }
+
+  template <class T>
+  void read_optional(Output<T>& output, const char* name, bool needed,
+                     std::initializer_list<int64_t> shape) {
+    const Argument out = next(name);
+    if (!needed && !out.is_given()) return;
+    output = out.output<T>(shape);
+    args.has_extras = true;
+  }
+
+  PackedArgs values_;
   int taken_ = 0;
+  std::optional<int64_t> slot_count_;
+  bool cuts_ = false;
 
  public:
-  const Argument main;  // the target's logits
+  const Argument logits;  // the target's
+  VerifyArgs args{};
 };
 
-void read_sampling(Call& call, VerifyArgs& args) {
-  const Argument temperature = call.next("temperature"), seed = call.next("seed"),
-                 offset = call.next("offset");
-  args.settings[kTemperature] = temperature.per_request(temperature.temperatures(), args.requests);
-  args.settings[kDraftTemperature] = args.settings[kTemperature];
-  args.settings[kSeed] = seed.per_request(seed.integers(), args.requests);
-  args.seed_is_shared = !seed.is_tensor() || seed.rank() == 0;
-  args.settings[kOffset] = offset.per_request(offset.integers(), args.requests);
-}
-
-void read_target(Call& call, VerifyArgs& args) {
-  const Argument& target = call.main;
-  const Argument cu_rows = call.next("cu_rows");
-  const Row first = target.row();
-  if (!cu_rows.is_given()) {
-    target.expect_shape({args.requests, args.nodes, first.size});
-    args.target = {first, target.stride(0), target.stride(1)};
-    return;
-  }
-  if (target.rank() != 2) target.bad_shape("[rows, V] when cu_rows is given");
-  cu_rows.expect_shape({args.requests + 1});
-  args.target = {first, 0, target.stride(0)};
-  args.cu_rows = cu_rows.ids();
-  args.packed_rows = target.size(0);
-}
-
-// `rows` is how many rows of q each request has.
-void read_draft(Call& call, VerifyArgs& args, int rows) {
-  const Argument logits = call.next("draft_logits"), probs = call.next("draft_probs"),
-                 temperature = call.next("draft_temperature");
-  if (logits.is_given() && probs.is_given()) probs.bad_value("and draft_logits exclude each other");
-  if (temperature.is_given()) {
-    if (!logits.is_given()) temperature.bad_value("applies only to draft_logits");
-    args.settings[kDraftTemperature] =
-        temperature.per_request(temperature.temperatures(), args.requests);
-  }
-  const Argument& draft = probs.is_given() ? probs : logits;
-  if (!draft.is_given()) return;
-  Row first = draft.row();
-  first.holds_probabilities = probs.is_given();
-  draft.expect_shape({args.requests, rows, args.target.first.size});
-  args.draft = {first, draft.stride(0), draft.stride(1)};
-}
-
-void launch(Call& call, const VerifyArgs& args) {
-  if (args.requests > kMaxRequests) call.main.bad_value(too_many_rows());
-  const bool pdl = call.next_flag();
-  if (args.requests > 0) run(args, launch_beside(call.main, pdl));
-}
-
-void sample(tvm::ffi::PackedArgs values) {
+void sample(PackedArgs values) {
   Call call(values, "logits");
-  const Argument& logits = call.main;
-  if (logits.rank() != 2) logits.bad_shape("[B, V]");
-  VerifyArgs args{};
-  args.requests = logits.size(0);
-  args.nodes = 1;
-  args.target = {logits.row(), logits.stride(0), 0};
-  read_sampling(call, args);
-  args.out_tokens = call.next("out").output({args.requests});
-  launch(call, args);
+  if (call.logits.rank() != 2) call.logits.bad_shape("[B, V]");
+  call.args.requests = call.logits.size(0);
+  call.args.nodes = 1;
+  call.set_target(call.logits.row());
+  call.read_sampling();
+  call.args.out_tokens = call.next("out").output<int32_t>({call.args.requests});
+  call.launch();
 }
 
-void verify_chain(tvm::ffi::PackedArgs values) {
+void verify_chain(PackedArgs values) {
   Call call(values, "target_logits");
   const Argument tokens = call.next("draft_tokens");
   if (tokens.rank() != 2 || tokens.size(1) >= kMaxNodes) {
     tokens.bad_shape("[B, K] with K at most " + std::to_string(kMaxNodes - 1));
   }
-  VerifyArgs args{};
-  args.requests = tokens.size(0);
-  args.nodes = int(tokens.size(1)) + 1;
-  args.tokens = tokens.ids();
-  read_target(call, args);
-  read_sampling(call, args);
-  read_draft(call, args, args.nodes - 1);
-  args.out_tokens = call.next("out.tokens").output({args.requests, args.nodes});
-  args.out_accepted = call.next("out.num_accepted").output({args.requests});
-  args.out_status = call.next("out.status").output({args.requests});
-  launch(call, args);
+  call.args.requests = tokens.size(0);
+  call.args.nodes = int(tokens.size(1)) + 1;
+  call.args.tokens = tokens.ids();
+  call.args.drafting = Drafting::kWithReplacement;
+  call.read_target(call.next("cu_rows"));
+  call.read_sampling();
+  call.read_draft(call.args.nodes - 1);
+  call.read_rule();
+  call.read_stopping();
+  call.read_result();
+  call.launch();
 }
 
 }  // namespace

@@ -34,6 +34,7 @@ enum class Purpose : uint32_t {
   kSample,  // the token at one position; shared by `sample` and the match rule
   kAccept,  // the coin of a sampled draft
   kRedraw,  // the token that ends a step with sampled drafts
+  kStop,    // under the block rule, the coin of a node whose children have all failed
 };
 
 struct Noise {
@@ -44,6 +45,9 @@ struct Noise {
   SPECDEC_INLINE static Noise of(uint64_t key, uint64_t position, Purpose purpose, int node) {
     return {key, position, uint32_t(purpose) << 16 | uint32_t(node)};
   }
+
+  // An independent stream, for when a filter rejects the first draw.
+  SPECDEC_INLINE Noise again() const { return {key, position, stream | 1u << 31}; }
 
   SPECDEC_INLINE float coin() const { return uniform(words(0).x); }
 

@@ -3,23 +3,93 @@
 
 #include "rules/noise.h"
 #include "rules/row.h"
+#include "rules/tree.h"
 
 namespace specdec {
+
+// For each of the target's first `size` tokens, its place in the draft's vocabulary, or -1.
+struct Places {
+  const int32_t* data;  // null where the two vocabularies number tokens alike
+  int size;
+
+  SPECDEC_INLINE int of(int token) const {
+    return !data ? token : uint32_t(token) < uint32_t(size) ? data[token] : -1;
+  }
+};
 
 // A row read as a distribution.
 struct Term {
   Row row;
   float scale;
-  float max;     // kResidual only: the row's largest logit
-  float factor;  // kResidual only: what its weights are multiplied by
+  float max;                // not in a survey: the row's largest logit
+  float factor;             // kResidual only: what its weights are multiplied by
+  const uint32_t* allowed;  // a bit for each token, or null for all
+  Places places;
+
+  // The stored value for one of the target's tokens.
+  SPECDEC_INLINE uint32_t load(int token) const {
+    const uint32_t bits = row.load(places.of(token));
+    const bool barred =
+        allowed && uint32_t(token) < uint32_t(row.size) && !(allowed[token / 32] >> token % 32 & 1);
+    return barred ? row.blank() : bits;
+  }
+
+  SPECDEC_INLINE float logit(int token) const { return row.decode(load(token)); }
+};
+
+// The tokens of a histogram's bin, or of several. Weights are integers here, so that their sums do
+// not depend on the order in which threads add them.
+struct alignas(16) Amount {
+  uint64_t mass;
+  uint32_t count;
+  uint32_t unused;
+
+  SPECDEC_INLINE static uint64_t mass_of(float weight) { return uint64_t(weight * 0x1p40f); }
+  SPECDEC_INLINE float weight() const { return float(mass) * 0x1p-40f; }
+  SPECDEC_INLINE Amount operator+(const Amount& b) const {
+    return {mass + b.mass, count + b.count, 0};
+  }
+};
+
+// Numbers the values of a dtype in their order, without the low bits that it never sets.
+struct Keys {
+  int dropped;
+
+  SPECDEC_INLINE explicit Keys(Dtype dtype)
+      : dropped(dtype == Dtype::kBFloat16  ? 16
+                : dtype == Dtype::kFloat16 ? 13
+                                           : 0) {}
+
+  // Adding 0 makes -0 and +0 one value.
+  SPECDEC_INLINE int of(float value) const {
+    return flip_negative(bit_cast<int>(value + 0.f)) >> dropped;
+  }
+
+  SPECDEC_INLINE float value(int key) const {
+    const uint32_t low = key < 0 ? (1u << dropped) - 1 : 0;
+    return bit_cast<float>(flip_negative(int(uint32_t(key) << dropped | low)));
+  }
+};
+
+// The keys from `top` down to `top - span`, in bins of 2^shift.
+struct Window {
+  static constexpr int kBins = 256;
+
+  int top;
+  uint32_t span;
+  int shift;
+
+  SPECDEC_INLINE uint32_t depth(int key) const { return uint32_t(top) - uint32_t(key); }
+  SPECDEC_INLINE int key_at(uint32_t depth) const { return int(uint32_t(top) - depth); }
 };
 
 struct Pass {
   enum Kind : uint8_t {
-    kSurvey,    // the largest logit and total weight of p, and apart from that of q. With a scale
-                // of 0, the first token that has the largest logit.
-    kResidual,  // the total of max(p - q, 0)
-    kEnd,       // no more passes for this request
+    kSurvey,     // the largest logit of p and, unless its scale is 0, the total weight; apart from
+                 // that, the same of q
+    kResidual,   // the total of max(p - q, 0), and a draw from it
+    kHistogram,  // the amounts of p's tokens in the bins of a window
+    kEnd,        // no more passes for this request
   };
 
   Term p, q;
@@ -27,7 +97,14 @@ struct Pass {
   const char* likely_next;  // a hint: the row that the next survey will probably be of, or null
   Kind kind;
   bool with_q;
-  bool draws;  // a token, in proportion to the residual or, in a survey without q, to p
+  bool draws;   // a token, in proportion to the residual or, in a survey without q, to p
+  bool argmax;  // a survey's token is the first with the largest logit
+
+  // Not in a survey:
+  float floor;       // lower logits of p count as impossible
+  bool is_surveyed;  // a hint: the last survey was of this p
+  Siblings without;  // kResidual only: tokens that count as impossible in both rows
+  Window window;
 };
 
 struct Tally {
@@ -40,13 +117,19 @@ struct Tallies {
   Tally p, q;
 };
 
-SPECDEC_INLINE float weight(const Term& term, float logit) {
-  return weight(logit, term.max, term.scale) * term.factor;
+SPECDEC_INLINE float residual_weight(const Term& p, float p_logit, const Term& q, float q_logit) {
+  const float taken = weight(q_logit, q.max, q.scale) * q.factor;
+  return fmaxf(fmaf(weight(p_logit, p.max, p.scale), p.factor, -taken), 0.f);
 }
 
-SPECDEC_INLINE float residual_weight(const Term& p, float p_logit, const Term& q, float q_logit) {
-  const float taken = weight(q, q_logit);
-  return fmaxf(fmaf(weight(p_logit, p.max, p.scale), p.factor, -taken), 0.f);
+SPECDEC_INLINE float above_floor(float logit, float floor) {
+  return logit >= floor ? logit : -INFINITY;
+}
+
+// The same for one token of a pass.
+SPECDEC_INLINE float residual_weight(const Pass& pass, int token, float p_logit, float q_logit) {
+  if (pass.without.hold(token)) return 0.f;
+  return residual_weight(pass.p, above_floor(p_logit, pass.floor), pass.q, q_logit);
 }
 
 }  // namespace specdec

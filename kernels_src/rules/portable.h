@@ -85,6 +85,17 @@ SPECDEC_INLINE float max_or_nan(float a, float b) {
 #endif
 }
 
+// Maps the bits of floats to ints of the same order, and back.
+SPECDEC_INLINE int flip_negative(int bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
+
+SPECDEC_INLINE int bit_length(uint32_t value) {
+#ifdef __CUDACC__
+  return 32 - __clz(value);
+#else
+  return value ? 32 - __builtin_clz(value) : 0;
+#endif
+}
+
 SPECDEC_INLINE bool is_finite(float x) { return fabsf(x) < INFINITY; }
 
 SPECDEC_INLINE float from_half(uint16_t bits) {

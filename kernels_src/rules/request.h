@@ -1,44 +1,80 @@
 // The arguments of a verification, and one request's share of them.
 #pragma once
 
-#include "rules/noise.h"
-#include "rules/tree.h"
+#include "rules/filter.h"
 #include "rules/views.h"
+#include "rules/walk.h"
 
 namespace specdec {
 
-enum SettingName { kTemperature, kDraftTemperature, kSeed, kOffset, kSettingCount };
+enum SettingName {
+  kTemperature,
+  kDraftTemperature,
+  kSeed,
+  kOffset,
+  kTopK,
+  kTopP,
+  kMinP,
+  kBudget,
+  kSettingCount
+};
+
+enum class Rule : uint8_t { kToken, kBlock };
+
+// Mirrored by specdec_jit.Finish.
+enum Finish : int { kGoesOn, kStopToken, kOutOfBudget };
 
 // `sample` is a verification with one node and no drafts.
 struct VerifyArgs {
   int64_t requests;
-  int nodes;  // per request, the root included
+  int nodes;        // per request, the root included
+  int token_limit;  // ids from here up are in neither vocabulary
 
   Rows target;
   Ids cu_rows;  // if given, `target` is packed, with `packed_rows` rows in all
   int64_t packed_rows;
   Rows draft;  // null for fixed drafts
   Ids tokens;  // column n - 1 holds the token of node n
-
-  Setting settings[kSettingCount];
+  Drafting drafting;
   bool seed_is_shared;
-
   Output<int32_t> out_tokens, out_accepted, out_status;
+  Setting settings[kSettingCount];
+
+  // Everything below, and the settings from kTopK on, are "extras". The GPU has kernels without
+  // them, for the calls that use none.
+  bool has_extras;
+  Rule rule;
+  Ids slots;  // if given, these index the settings, `stop_tokens` and `draft`
+  int64_t slot_count;
+  Rows allowed;  // token bitmasks, laid out like `target`
+  Places places;
+  Ids stop_tokens;
+  int stop_count;
+  Output<float> out_logprobs;
+  Output<int32_t> out_emitted, out_finish;
 };
 
-// Where a request's target rows are.
+// Where a request's inputs are.
 struct Span {
   int64_t first_row;
-  int rows;  // 0 if `cu_rows` makes no sense here
+  int64_t slot;
+  int rows;  // 0 if `cu_rows` or `slots` makes no sense here
 };
 
+template <bool kExtras>
 SPECDEC_INLINE Span span_of(const VerifyArgs& args, int64_t request) {
-  if (!args.cu_rows.data) return {0, args.nodes};
-  const int64_t begin = args.cu_rows.at(request, 0).load().integer();
-  const int64_t end = args.cu_rows.at(request + 1, 0).load().integer();
+  Span span{0, request, args.nodes};
+  if (kExtras && args.slots.data) {
+    span.slot = args.slots.at(request, 0).load().integer();
+    if (uint64_t(span.slot) >= uint64_t(args.slot_count)) return {0, 0, 0};
+  }
+  if (!args.cu_rows.data) return span;
+  const Number first = args.cu_rows.at(request, 0).load(),
+               last = args.cu_rows.at(request + 1, 0).load();
+  const int64_t begin = first.integer(), end = last.integer();
   const bool valid =
       0 <= begin && begin < end && end <= args.packed_rows && end - begin <= args.nodes;
-  return valid ? Span{begin, int(end - begin)} : Span{0, 0};
+  return {valid ? begin : 0, span.slot, valid ? int(end - begin) : 0};
 }
 
 // Where a node's inputs are. The root, and a node past the last, have none.
@@ -53,7 +89,7 @@ struct NodeCells {
 
 SPECDEC_INLINE void fill_node(const VerifyArgs& args, int n, Number token_number, Node& node) {
   const int64_t token = token_number.integer();
-  const bool valid = token >= Node::kUnused && token < args.target.first.size;
+  const bool valid = token >= Node::kUnused && token < args.token_limit;
   node.token = valid ? int(token) : Node::kOutOfRange;
   node.parent = n - 1;
 }
@@ -62,17 +98,22 @@ SPECDEC_INLINE void read_node(const VerifyArgs& args, int64_t request, int n, No
   fill_node(args, n, NodeCells(args, request, n).token.load(), node);
 }
 
+SPECDEC_INLINE bool is_fraction(float value) { return value >= 0.f && value <= 1.f; }
+
 struct Request {
   int64_t index;
   Span span;
   uint64_t key, offset;
   float scale;        // 0 for a greedy request
   float draft_scale;  // 0 unless the drafts were sampled and q is to be used
+  Filters filters{0, 1.f, 0.f};
+  int budget = kMaxNodes + 1;  // of tokens to emit
   int status;
 
   // `values` gives this request's `real(name)` and `integer(name)` for each setting.
   template <class Values>
-  SPECDEC_INLINE Request(const VerifyArgs& args, int64_t request, Span rows, const Values& values)
+  SPECDEC_INLINE Request(const VerifyArgs& args, int64_t request, Span rows, const Values& values,
+                         bool with_extras)
       : index(request), span(rows), status(rows.rows == 0 ? kBadLayout : 0) {
     const float temperature = values.real(kTemperature);
     const float draft_temperature = values.real(kDraftTemperature);
@@ -80,7 +121,14 @@ struct Request {
     offset = values.integer(kOffset);
     if (args.seed_is_shared) key = key_for_row(key, index);
 
-    const bool valid = is_valid_temperature(temperature) && is_valid_temperature(draft_temperature);
+    bool valid = is_valid_temperature(temperature) && is_valid_temperature(draft_temperature);
+    if (with_extras) {
+      const int64_t top_k = values.integer(kTopK), left = values.integer(kBudget);
+      filters = {top_k > 0 && top_k < args.target.first.size ? int(top_k) : 0, values.real(kTopP),
+                 values.real(kMinP)};
+      budget = int(greater<int64_t>(lesser<int64_t>(left, budget), 0));
+      valid &= is_fraction(filters.top_p) && is_fraction(filters.min_p) && left >= 0;
+    }
     if (!valid) status |= kBadSetting;
     scale = valid ? scale_of(temperature) : 0.f;
     draft_scale = 0.f;

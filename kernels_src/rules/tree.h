@@ -20,9 +20,12 @@ enum Status : int {
 // What a node's own rows say. It does not depend on how the walk reached the node, so any number
 // of nodes can be opened at once, ahead of the walk.
 struct Opened {
+  static constexpr int kFinished = -3;  // as a token: the request ends at this node
+
   int status;
   int token;  // a draw from p, or kNone if the node has sampled children to try first
   float p_max, p_mass;
+  float cut, kept_mass;  // the filters keep the logits from `cut` up
   float q_max, q_mass;
   float first_p, first_q;  // the two probabilities of the first child's token
   float first_coin;
@@ -36,6 +39,28 @@ struct Node {
   Opened opened;
 };
 
+// The children of `parent` whose numbers lie in [begin, end).
+struct Siblings {
+  const Node* nodes;
+  int parent, begin, end;
+
+  SPECDEC_INLINE bool is_empty() const { return begin >= end; }
+
+  template <class Action>
+  SPECDEC_INLINE void each(Action action) const {
+    SPECDEC_NO_UNROLL
+    for (int n = begin; n < end; ++n) {
+      if (nodes[n].parent == parent && nodes[n].token >= 0) action(n, nodes[n].token);
+    }
+  }
+
+  SPECDEC_INLINE bool hold(int token) const {
+    bool found = false;
+    each([&](int, int held) { found |= held == token; });
+    return found;
+  }
+};
+
 // `Lanes` is whatever runs the walk: one CPU thread, or a warp whose lanes all hold the same state.
 //   first(begin, end, test)  the lowest index that passes, or kNone
 //   each(count, action)      the action for every index, in any order
@@ -44,19 +69,49 @@ template <class Lanes>
 struct Tree {
   Node* nodes;
   int size;
+  bool is_chain;
 
   // Children follow their parent, so a walk ends whatever `parent` holds.
   template <class Test>
-  SPECDEC_INLINE int find_child(int node, int after, Test test) const {
-    return after == node && node + 1 < size && test(nodes[node + 1].token) ? node + 1 : kNone;
+  SPECDEC_INLINE int find_child(int node, int after, int end, Test test) const {
+    if (is_chain) {
+      return after == node && node + 1 < end && test(nodes[node + 1].token) ? node + 1 : kNone;
+    }
+    return Lanes::first(after + 1, end,
+                        [&](int n) { return nodes[n].parent == node && test(nodes[n].token); });
   }
 
-  SPECDEC_INLINE int first_child(int node) const {
-    return find_child(node, node, [](int token) { return token >= 0; });
+  SPECDEC_INLINE int next_child(int node, int after) const {
+    return find_child(node, after, size, [](int token) { return token >= 0; });
   }
+
+  SPECDEC_INLINE int first_child(int node) const { return next_child(node, node); }
 
   SPECDEC_INLINE int child_holding(int node, int token) const {
-    return find_child(node, node, [=](int held) { return held == token; });
+    return find_child(node, node, size, [=](int held) { return held == token; });
+  }
+
+  // The range is narrowed to the children that are in it.
+  SPECDEC_INLINE Siblings siblings(int node, int begin, int end) const {
+    const auto is_child = [&](int n) { return nodes[n].parent == node && nodes[n].token >= 0; };
+    const int first = is_chain ? (begin <= node + 1 && node + 1 < end ? node + 1 : kNone)
+                               : Lanes::first(begin, end, is_child);
+    if (first == kNone) return {nodes, node, 0, 0};
+    return {nodes, node, first,
+            end - Lanes::first(0, end, [&](int back) { return is_child(end - 1 - back); })};
+  }
+
+  SPECDEC_INLINE bool repeats(int child, const Siblings& others) const {
+    return Lanes::first(others.begin, others.end, [&](int n) {
+             return nodes[n].parent == others.parent && nodes[n].token == nodes[child].token;
+           }) != kNone;
+  }
+
+  SPECDEC_INLINE int depth_of(int node) const {
+    if (is_chain) return node;
+    int depth = 0;
+    for (; node > 0; node = nodes[node].parent) ++depth;
+    return depth;
   }
 };
 

@@ -1,10 +1,13 @@
 // The acceptance rules. This file decides; it reads no memory but the tree.
 //
 // `Laws` gives the walk its probabilities and its luck:
-//   Real                         the arithmetic type
-//   chance(node, child)          {p, q} of the child's token under the node's rows
-//   residual(node, tau)          a draw from max(p - tau q, 0), or kNone if that is empty
-//   accepts(node, child, bound)  whether the child's own uniform coin is under the bound
+//   Real                             the arithmetic type
+//   chance(node, child)              {p, q} of the child's token under the node's rows
+//   residual(node, w, tau, without)  the total of max(w p - tau q, 0) over all tokens but those of
+//                                    some children, and a draw from it (kNone if it is empty)
+//   q_without(node, without)         the total of q over all tokens but those of some children
+//   accepts(node, child, bound)      whether the child's own uniform coin is under the bound
+//   stops(node, bound)               whether the node's own uniform coin is
 // The tests enumerate this same code with exact laws.
 #pragma once
 
@@ -12,9 +15,37 @@
 
 namespace specdec {
 
+// How a node's children were chosen, which cannot be seen from their tokens.
+enum class Drafting : uint8_t {
+  kFixed,               // in any way that ignores the verifier's randomness; q is not used
+  kWithReplacement,     // drawn from q one by one
+  kWithoutReplacement,  // the same, but never a token twice
+  kMixed,               // all but the first are fixed, and the first is drawn from the rest of q
+};
+
 template <class Real>
 struct Chance {
   Real p, q;
+};
+
+template <class Real>
+struct Residual {
+  Real mass;
+  int token;
+};
+
+// The state of a node with sampled children. After any number of them have failed, what is left
+// of the target is max(weight p - tau q, 0), so no vector is ever stored.
+template <class Real>
+struct Visit {
+  Real weight;          // the probability that the path here is still to be granted
+  Real tau;             // grows with each failed child
+  Real mass;            // of what is left; only an upper bound while `summed` is false
+  Residual<Real> rest;  // the same, without the tokens of fixed children
+  int tried;            // the last child, or the node itself
+  bool summed;          // `rest` is up to date
+  bool closed;          // no more children are to be tried
+  bool at_fixed;        // the children from here on are fixed
 };
 
 template <class Lanes, class Laws>
@@ -27,9 +58,11 @@ class Walk {
   int token = kNone;  // once it has ended, the token that follows them
   int status = 0;
 
-  // `path` receives the node at each depth. `sampled` says that the drafts were drawn from q.
-  SPECDEC_INLINE Walk(Tree<Lanes> tree, int* path, bool sampled)
-      : tree_(tree), path_(path), sampled_(sampled) {
+  // `path` receives the node at each depth. With `stack`, as long as `path`, the rule is "block":
+  // a child's chance is carried into its subtree as a weight, and leaves are decided first.
+  // Without it the rule is "token": each child is decided on the spot.
+  SPECDEC_INLINE Walk(Tree<Lanes> tree, Drafting drafting, int* path, Visit<Real>* stack)
+      : tree_(tree), drafting_(drafting), path_(path), stack_(stack) {
     Lanes::store(path_[0], 0);
   }
 
@@ -38,38 +71,119 @@ class Walk {
   SPECDEC_INLINE bool advance(Laws& laws) {
     const Opened& opened = tree_.nodes[node].opened;
     status |= opened.status;
-    if (opened.status & kBadTarget) return end(0);
-    if (sampled_ && opened.token == kNone) return try_sampled(laws, !(opened.status & kBadDraft));
+    if (drafting_ != Drafting::kFixed) return search(laws, opened);
 
     // The match rule: the target draws for itself, and a draft stands if it guessed that token.
-    const int child = sampled_ ? kNone : tree_.child_holding(node, opened.token);
-    return child == kNone ? end(opened.token) : descend(child);
+    const int child = opened.status ? kNone : tree_.child_holding(node, opened.token);
+    return child == kNone ? end(opened.token) : descend(child, 1);
   }
 
  private:
-  // The token rule: accept with probability min(1, p / q), else draw from what q left of p.
-  SPECDEC_INLINE bool try_sampled(Laws& laws, bool has_q) {
-    Real tau = 0;
-    if (has_q) {
-      const int child = tree_.first_child(node);
-      const Chance<Real> chance = laws.chance(node, child);
-      if (!(chance.q > 0)) {
-        status |= kBadDraft;  // it cannot have been drawn from q, so it is ignored
-      } else if (laws.accepts(node, child, chance.p / chance.q)) {
-        return descend(child);
-      } else {
-        tau = 1;
+  // Below this much of q, siblings count as fixed: that is exact for any draft, and bounds tau.
+  static constexpr Real kExhausted = 1e-20;
+
+  SPECDEC_INLINE bool search(Laws& laws, const Opened& opened) {
+    const Real w = stack_ ? weight_ : 1;
+    const bool drawn = opened.token != kNone;
+    Visit<Real> v{w, 0, w, {w, opened.token}, node, drawn, drawn || opened.status != 0, false};
+    for (;;) {
+      const int child = v.closed ? kNone : tree_.next_child(node, v.tried);
+      const Real q_left = child == kNone || v.at_fixed ? 0 : q_left_for(laws, v, child);
+      if (child != kNone && !v.at_fixed && !(q_left > kExhausted)) {
+        v.at_fixed = true, v.summed = false;
       }
-    }
-    // Only rounding can empty the residual after a rejection. Then p itself is drawn from.
-    for (;; tau = 0) {
-      const int drawn = laws.residual(node, tau);
-      if (drawn != kNone || tau == 0) return end(greater(drawn, 0));
+      if (child == kNone && v.summed) v.mass = v.rest.mass;
+
+      // With an upper bound for the mass, this spares most failing nodes their sum.
+      const Real slack = 1 - v.weight;
+      if (child == kNone && slack > 0 && !laws.stops(node, v.mass / (v.mass + slack))) {
+        node = path_[--depth];
+        v = stack_[depth];
+        continue;
+      }
+      if (!v.summed && (child == kNone || v.at_fixed || v.tau > 0)) {
+        sum(laws, v, child);
+        if (child == kNone && slack > 0) continue;
+      }
+      if (child == kNone && v.rest.token != kNone) return end(v.rest.token);
+      if (child == kNone || !(v.mass + slack > 0)) {
+        // Only rounding can leave nothing where the walk must stop. Then p itself is drawn from.
+        if (v.closed && v.tau == 0) return end(0);
+        v = {1, 0, 1, {}, node, false, true, false};
+        continue;
+      }
+
+      const Real chance =
+          v.at_fixed ? take_fixed(laws, v, child) : take_sampled(laws, v, child, q_left);
+      v.tried = child;
+      if (!(chance > 0)) continue;
+      if (stack_ && tree_.first_child(child) != kNone) {
+        Lanes::store(stack_[depth], v);
+        return descend(child, lesser<Real>(chance, 1));
+      }
+      if (laws.accepts(node, child, chance)) return descend(child, 1);
     }
   }
 
-  SPECDEC_INLINE bool descend(int child) {
+  // The siblings whose tokens a sampled child cannot have been drawn as.
+  SPECDEC_INLINE Siblings barred_for(int child) const {
+    if (drafting_ == Drafting::kMixed) return tree_.siblings(node, child + 1, tree_.size);
+    return tree_.siblings(node, node + 1, drafting_ == Drafting::kWithoutReplacement ? child : 0);
+  }
+
+  // How much of q the child was drawn from, or 0 if it is fixed.
+  SPECDEC_INLINE Real q_left_for(Laws& laws, const Visit<Real>& v, int child) const {
+    if (drafting_ == Drafting::kMixed && v.tried != node) return 0;
+    const Siblings barred = barred_for(child);
+    return barred.is_empty() ? 1 : laws.q_without(node, barred);
+  }
+
+  SPECDEC_INLINE void sum(Laws& laws, Visit<Real>& v, int child) const {
+    const int first_fixed = v.at_fixed ? child : kNone;
+    const Siblings fixed = tree_.siblings(node, first_fixed, first_fixed == kNone ? 0 : tree_.size);
+    v.rest = laws.residual(node, v.weight, v.tau, fixed);
+    if (v.rest.token == kNone) v.rest.mass = 0;
+    v.mass = v.rest.mass;
+    v.summed = true;
+    for (int c = first_fixed; c != kNone; c = tree_.next_child(node, c)) {
+      v.mass += left_of_fixed(laws, v, c);
+    }
+  }
+
+  // Both of these return the child's chance, and leave the visit as it is once the child has
+  // failed.
+
+  SPECDEC_INLINE Real take_sampled(Laws& laws, Visit<Real>& v, int child, Real q_left) {
+    const Chance<Real> c = laws.chance(node, child);
+    if (!(c.q > 0) || tree_.repeats(child, barred_for(child))) {
+      status |= kBadDraft;  // it cannot have been drawn as declared, so it is ignored
+      return 0;
+    }
+    const Real step = (v.mass + (1 - v.weight)) / q_left;
+    const Real chance = (v.weight * c.p - v.tau * c.q) / (step * c.q);
+    v.tau += step;
+    v.summed = false;
+    return chance;
+  }
+
+  SPECDEC_INLINE Real take_fixed(Laws& laws, Visit<Real>& v, int child) const {
+    const Real own = left_of_fixed(laws, v, child), chance = own / (v.mass + (1 - v.weight));
+    v.mass = greater(v.mass - own, v.rest.mass);
+    return chance;
+  }
+
+  SPECDEC_INLINE Real left_of_fixed(Laws& laws, const Visit<Real>& v, int child) const {
+    // In a mixed node the sampled child shields no fixed sibling, and they take no part in tau.
+    const bool apart = drafting_ == Drafting::kMixed && v.tau > 0;
+    const int from = apart ? tree_.first_child(node) + 1 : node + 1;
+    if (tree_.repeats(child, tree_.siblings(node, from, child))) return 0;
+    const Chance<Real> c = laws.chance(node, child);
+    return greater<Real>(v.weight * c.p - (apart ? 0 : v.tau * c.q), 0);
+  }
+
+  SPECDEC_INLINE bool descend(int child, Real weight) {
     node = child;
+    weight_ = weight;
     Lanes::store(path_[++depth], child);
     return true;
   }
@@ -79,9 +193,11 @@ class Walk {
     return false;
   }
 
-  Tree<Lanes> tree_;
-  int* path_;
-  bool sampled_;
+  const Tree<Lanes> tree_;
+  const Drafting drafting_;
+  int* const path_;
+  Visit<Real>* const stack_;
+  Real weight_ = 1;
 };
 
 }  // namespace specdec

@@ -78,6 +78,8 @@ class Pipelines:
         return specdec_jit.verify_chain(
             *(c.target, c.tokens, c.draft),
             temperature=self.t,
+            top_k=self.k_rows[: self.batch] if self.mode.top_k else 0,
+            top_p=self.p_rows[: self.batch] if self.mode.top_p < 1 else 1.0,
             seed=c.seed,
             offset=self.offset,
             rule=self.mode.rule,

@@ -1,22 +1,36 @@
 """The chain cases: 4 drafts, from logits to tokens."""
 
+from collections.abc import Callable
 from functools import partial
+from itertools import product
 
 import torch
 
 from . import harness as h
 from .chain_pipelines import DRAFTS, Chains, Mode, Pipelines
 
+Logits = Callable[[int, int], torch.Tensor]
+
 MODES = {
     "greedy": Mode(temperature=0.0),
     "temp": Mode(),
+    "top-p": Mode(top_p=0.9),
+    "top-k+p": Mode(top_k=50, top_p=0.9),
     "q temp": Mode(sampled=True),
+    "q top-k+p": Mode(sampled=True, top_k=50, top_p=0.9),
+    "q block": Mode(sampled=True, rule="block"),
+}
+
+# The filters' hard cases: a nucleus of tens of thousands, and rows with only a few distinct values.
+HARD_ROWS: dict[str, Logits] = {
+    "flat": lambda rows, size: torch.randn(rows, size, device=h.DEVICE),
+    "tied": lambda rows, size: torch.randn(rows, size, device=h.DEVICE).round(),
 }
 
 
-def _chains(batch: int, mode: Mode) -> Chains:
+def _chains(batch: int, mode: Mode, logits: Logits) -> Chains:
     size = h.VOCABULARY
-    target = h.model_like_logits(batch * (DRAFTS + 1), size).view(batch, DRAFTS + 1, size)
+    target = logits(batch * (DRAFTS + 1), size).view(batch, DRAFTS + 1, size)
     draft = (target[:, :DRAFTS] + torch.randn(batch, DRAFTS, size, device=h.DEVICE)).bfloat16()
     scores = draft.float() / h.TEMPERATURE
     if mode.sampled:
@@ -35,7 +49,7 @@ def _chains(batch: int, mode: Mode) -> Chains:
     )
 
 
-def _case(batch: int, mode: Mode) -> h.Case:
+def _case(batch: int, mode: Mode, logits: Logits = h.model_like_logits) -> h.Case:
     level_bytes = batch * h.VOCABULARY * 2
     all_rows = DRAFTS + 1 + DRAFTS * mode.sampled
 
@@ -46,7 +60,7 @@ def _case(batch: int, mode: Mode) -> h.Case:
         rows = accepted + 1 + mode.sampled * (accepted + 1).clamp(max=DRAFTS)
         return rows.float().mean().item() * level_bytes
 
-    inputs = h.rotation(partial(_chains, batch, mode), all_rows * level_bytes)
+    inputs = h.rotation(partial(_chains, batch, mode, logits), all_rows * level_bytes)
     return h.Case(inputs, Pipelines(batch, mode).runners(), needed_bytes, h.tokens_per_step)
 
 
@@ -54,3 +68,6 @@ def cases() -> h.Cases:
     for name, mode in MODES.items():
         for batch in (1, 8, 64, 256):
             yield f"chain {name} B={batch}", partial(_case, batch, mode)
+    for (rows, logits), name in product(HARD_ROWS.items(), ("top-p", "top-k+p", "q top-k+p")):
+        for batch in (1, 64):
+            yield f"{rows} {name} B={batch}", partial(_case, batch, MODES[name], logits)

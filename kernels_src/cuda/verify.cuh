@@ -1,0 +1,95 @@
+// Verifies a batch in one launch.
+//
+// One team of blocks walks each request, and opens only the nodes that it reaches. When the batch
+// is too small to keep memory busy, scout teams open the first nodes at the same time as the walker
+// opens the root, and post what they find.
+#pragma once
+
+#include "cuda/leader.cuh"
+#include "cuda/mailbox.cuh"
+#include "cuda/reader.cuh"
+#include "rules/verifier.h"
+
+namespace specdec::cuda {
+
+// The `Values` of rules/request.h, when each lane holds one setting.
+struct LaneValues {
+  float own_real;
+  int64_t own_integer;
+
+  SPECDEC_INLINE float real(SettingName name) const {
+    return __shfl_sync(kAllLanes, own_real, name);
+  }
+  SPECDEC_INLINE int64_t integer(SettingName name) const {
+    return __shfl_sync(kAllLanes, own_integer, name);
+  }
+};
+
+template <bool kWithQ, bool kExtras>
+__global__ void __maxnreg__(64) verify_kernel(const __grid_constant__ VerifyArgs args,
+                                              Packing packing, int scouts, Mailbox* mailboxes) {
+  __shared__ Desk<kExtras> desk;
+  extern __shared__ Node nodes[];
+  const Team team;
+  desk.exchange.open(team);
+  // A walker comes after its scouts in the grid, so it waits only for blocks that have started.
+  const uint32_t index = team.index / (scouts + 1);
+  const int role = team.index - index * (scouts + 1), home = role < scouts ? role + 1 : 0;
+  const int warp = warp_id();
+  const char* home_row = args.target.at(index, home).data;
+  desk.exchange.await_team(team);
+
+  if (warp > 0) {
+    const auto serve = [&](auto tile) {
+      Reader<decltype(tile), kWithQ, kExtras> reader(args, desk, team, warp);
+      wait_for_inputs(low_bits(home_row));
+      let_next_kernel_start();
+      if (args.cu_rows.data) {
+        const Span span = span_of<kExtras>(args, index);
+        home_row = home < span.rows ? home_row + span.first_row * args.target.row_stride : nullptr;
+      }
+      reader.serve(home_row);
+    };
+    if (packing == Packing::kBFloat16) return serve(PackedTile<Dtype::kBFloat16>());
+    if (packing == Packing::kFloat16) return serve(PackedTile<Dtype::kFloat16>());
+    return serve(AnyTile<>());
+  }
+
+  if constexpr (kExtras) desk.bins.clear();
+  // Each lane fetches one setting and one node, ahead of the readers' flood of loads.
+  const Setting own_setting = args.settings[min(lane_id(), kExtras ? kSettingCount - 1 : kOffset)];
+  const bool by_slot = kExtras && args.slots.data;
+  const Cell setting_cell = own_setting.at(by_slot ? 0 : index);
+  const NodeCells node_cells(args, index, lane_id());
+  wait_for_inputs(low_bits(setting_cell.address) | low_bits(node_cells.token.address));
+  Number setting = setting_cell.load();
+  const Number token = node_cells.token.load();
+  let_next_kernel_start();
+  const Span span = span_of<kExtras>(args, index);
+  if (by_slot) setting = own_setting.at(span.slot).load();
+  if (lane_id() < args.nodes) fill_node(args, lane_id(), token, nodes[lane_id()]);
+  WarpLanes::each(args.nodes - kLanes,
+                  [&](int n) { read_node(args, index, kLanes + n, nodes[kLanes + n]); });
+  const Request request(args, index, span, LaneValues{setting.real(), setting.integer()}, kExtras);
+  Leader<kWithQ, kExtras> leader(args, desk, team, scouts == 0);
+  Verifier<Leader<kWithQ, kExtras>> verifier(args, request, leader, Scratch(nodes, args.nodes));
+  // Each block of a scout posts to the block of the same rank in the walker.
+  const auto mailbox = [&](int scout) -> Mailbox& {
+    return mailboxes[(index * scouts + scout) * team.size + team.rank];
+  };
+  for (int node = home;; node = verifier.node()) {
+    if (node == home || node > scouts) verifier.open(node);
+    if (home > 0) {
+      mailbox(role).post(nodes[home].opened);
+      break;
+    }
+    if (node == 0) {
+      WarpLanes::each(scouts, [&](int scout) { mailbox(scout).collect(nodes[scout + 1].opened); });
+    }
+    if (!verifier.advance()) break;
+  }
+  if (home == 0 && team.rank == 0) verifier.write();
+  leader.dismiss_readers();
+}
+
+}  // namespace specdec::cuda

@@ -1,0 +1,61 @@
+// Lays a verification out on the GPU, and launches it.
+#pragma once
+
+#include "cuda/verify.cuh"
+#include "cuda/workspace.h"
+
+namespace specdec::cuda {
+
+inline Packing packing_of(const VerifyArgs& args) {
+  const auto of = [](const Rows& rows) {
+    return packing_of(rows.first, rows.request_stride | rows.row_stride);
+  };
+  const bool alike =
+      !args.draft.first.data || (of(args.draft) == of(args.target) && !args.places.data);
+  return alike ? of(args.target) : Packing::kNone;
+}
+
+inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity, Schedule s) {
+  // Scouts read rows that the walk may never reach. That pays for about as many bytes as memory
+  // could deliver while a walker waited on its rows one after another.
+  constexpr int64_t kScoutBytesPerProcessor = 160 << 10;
+  const Row &p = args.target.first, &q = args.draft.first;
+  const int64_t node_bytes = int64_t(p.size) * p.width() + int64_t(q.size) * q.width();
+  const int64_t affordable =
+      capacity.processors * kScoutBytesPerProcessor / (args.requests * node_bytes);
+  s.teams = std::clamp<int64_t>(s.teams ? s.teams : affordable, 1, args.nodes);
+
+  // As many readers to a row as keeps every team resident, but enough for a quick step in any case:
+  // the last requests of a batch walk alone.
+  const int stripes = stripe_count(p.size);
+  const int64_t room = capacity.processors * capacity.warps / (args.requests * s.teams);
+  int readers = stripes;
+  for (int halvings = 0; halvings < 2 && readers > room; ++halvings)
+    readers = divide_up(readers, 2);
+  if (!s.blocks) s.blocks = divide_up(readers, 4);
+  const int wanted = s.blocks, most = std::min(capacity.team_blocks, stripes);
+  for (s.blocks = 1; s.blocks < wanted && 2 * s.blocks <= most;) s.blocks *= 2;
+  if (!s.warps) s.warps = divide_up(readers, s.blocks);
+  s.warps = std::min(s.warps, (readers > room ? capacity.warps / 2 : capacity.block_warps) - 1);
+
+  constexpr int64_t kMailboxes = Workspaces::kBytes / sizeof(Mailbox);
+  s.teams = std::min<int64_t>(s.teams, 1 + kMailboxes / (args.requests * s.blocks));
+  return s;
+}
+
+template <bool kWithQ, bool kExtras>
+void launch_verify(const VerifyArgs& args, const Launch& launch) {
+  static Kernel kernel(verify_kernel<kWithQ, kExtras>);
+  const OnDevice on_device(launch.device);
+  const Capacity capacity = kernel.capacity(launch.device);
+  const Schedule s = choose_schedule(args, capacity, launch.schedule);
+  const auto stream = static_cast<cudaStream_t>(launch.stream);
+  void* workspace = s.teams > 1 ? Workspaces::get(launch.device, stream) : nullptr;
+  kernel.launch(launch, capacity, args.requests * s.teams, s.blocks, s.warps + 1,
+                Scratch::bytes(args), args, packing_of(args), s.teams - 1,
+                static_cast<Mailbox*>(workspace));
+}
+
+extern template void launch_verify<true, true>(const VerifyArgs&, const Launch&);
+
+}  // namespace specdec::cuda

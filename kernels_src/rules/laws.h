@@ -1,0 +1,220 @@
+// A request's distributions: opens its nodes, and answers the walk's questions with passes.
+#pragma once
+
+#include "rules/request.h"
+
+namespace specdec {
+
+// The `Laws` of rules/walk.h. `Passes` is the backend:
+//   start(pass), finish(pass)  a pass and its tallies; what lies between costs a GPU no time
+//   Lanes                      what the walk runs on
+//   kTakesQ, kExtras           false where the code for sampled drafts, or extras, is left out
+template <class Passes>
+class Laws {
+ public:
+  using Real = float;
+  using Lanes = typename Passes::Lanes;
+  static constexpr bool kExtras = Passes::kExtras;
+
+  SPECDEC_INLINE Laws(const VerifyArgs& args, const Request& request, Passes& passes,
+                      Tree<Lanes> tree)
+      : args_(args), request_(request), passes_(passes), tree_(tree) {}
+
+  SPECDEC_INLINE Drafting drafting() const {
+    if (!is_sampled()) return Drafting::kFixed;
+    return kExtras ? args_.drafting : Drafting::kWithReplacement;
+  }
+
+  SPECDEC_INLINE bool carries() const { return kExtras && args_.rule == Rule::kBlock; }
+
+  // `meanwhile` is other work, for the time that the rows take.
+  template <class Meanwhile>
+  SPECDEC_INLINE Opened open(int node, Meanwhile meanwhile) {
+    const int child = tree_.first_child(node);
+    const Pass pass = survey_of(node, child);
+    passes_.start(pass);
+    uint32_t p_bits = 0, q_bits = 0;
+    float coin = 0.f;
+    if (pass.with_q) {
+      p_bits = pass.p.load(tree_.nodes[child].token);
+      q_bits = pass.q.load(tree_.nodes[child].token);
+      coin = noise(Purpose::kAccept, child).coin();
+    }
+    meanwhile();
+    const auto [p, q] = passes_.finish(pass);
+    surveyed_ = node;
+    if (!is_finite(p.max)) return {kBadTarget, 0};
+
+    Opened opened{0, p.token, p.max, p.mass, -INFINITY, p.mass, q.max, q.mass, 0, 0, coin};
+    const float p_logit = pass.p.row.decode(p_bits);
+    if (pass.with_q) {
+      if (!is_finite(q.max)) opened.status = kBadDraft;
+      opened.first_p = p_of(opened, p_logit);
+      opened.first_q = q_of(opened, pass.q.row.decode(q_bits));
+    }
+    if (kExtras && request_.scale > 0.f && request_.filters.any()) {
+      filter(node, pass, pass.with_q ? p_logit : pass.p.logit(p.token), opened);
+    }
+    return opened;
+  }
+
+  SPECDEC_INLINE Chance<float> chance(int node, int child) const {
+    const Opened& opened = tree_.nodes[node].opened;
+    if (is_first(node, child)) return {opened.first_p, opened.first_q};
+    const Pass pass = pass_over(node, Pass::kSurvey);
+    const int token = tree_.nodes[child].token;
+    const uint32_t p_bits = pass.p.load(token), q_bits = pass.q.load(token);
+    return {p_of(opened, pass.p.row.decode(p_bits)), q_of(opened, pass.q.row.decode(q_bits))};
+  }
+
+  SPECDEC_INLINE Residual<float> residual(int node, float w, float tau, const Siblings& without) {
+    Pass pass = residual_of(node, tree_.nodes[node].opened, w, tau);
+    if (kExtras) pass.without = without;
+    const Tally tally = run(pass);
+    return {tally.mass, tally.token};
+  }
+
+  SPECDEC_INLINE float q_without(int node, const Siblings& without) {
+    float left = 1.f;
+    without.each([&](int child, int) {
+      const Siblings earlier{without.nodes, node, without.begin, child};
+      if (!tree_.repeats(child, earlier)) left -= chance(node, child).q;
+    });
+    if (left > 0.25f) return left;
+    // The difference has lost too many digits, so the rest of q is summed, as max(0 + q, 0).
+    Pass pass = residual_of(node, tree_.nodes[node].opened, 0.f, -1.f);
+    pass.floor = INFINITY;
+    pass.is_surveyed = false;
+    pass.without = without;
+    return run(pass).mass;
+  }
+
+  SPECDEC_INLINE bool accepts(int node, int child, float bound) const {
+    const float first_coin = tree_.nodes[node].opened.first_coin;
+    return (is_first(node, child) ? first_coin : noise(Purpose::kAccept, child).coin()) < bound;
+  }
+
+  SPECDEC_INLINE bool stops(int node, float bound) const {
+    return noise(Purpose::kStop, node).coin() < bound;
+  }
+
+  // Of a token under an opened node's row, before the filters. Any lane may ask for any node.
+  SPECDEC_INLINE float log_probability(int node, int token) const {
+    const Opened& opened = tree_.nodes[node].opened;
+    if (!(opened.p_mass > 0.f)) return NAN;
+    const Term p = pass_over(node, Pass::kSurvey).p;
+    return (p.logit(token) - opened.p_max) * p.scale * kLn2 - logf(opened.p_mass);
+  }
+
+ private:
+  SPECDEC_INLINE bool is_sampled() const { return Passes::kTakesQ && request_.draft_scale > 0.f; }
+
+  SPECDEC_INLINE bool is_first(int node, int child) const {
+    return !kExtras || child == tree_.first_child(node);
+  }
+
+  SPECDEC_INLINE float p_of(const Opened& opened, float logit) const {
+    if (kExtras) logit = above_floor(logit, opened.cut);
+    return weight(logit, opened.p_max, request_.scale) * reciprocal(opened.kept_mass);
+  }
+
+  SPECDEC_INLINE float q_of(const Opened& opened, float logit) const {
+    return weight(logit, opened.q_max, request_.draft_scale) * reciprocal(opened.q_mass);
+  }
+
+  SPECDEC_INLINE Noise noise(Purpose purpose, int node) const {
+    return Noise::of(request_.key, request_.offset, purpose, node);
+  }
+
+  SPECDEC_INLINE Tally run(const Pass& pass) {
+    passes_.start(pass);
+    return passes_.finish(pass).p;
+  }
+
+  SPECDEC_INLINE Pass pass_over(int node, Pass::Kind kind) const {
+    const int64_t row = request_.span.first_row + node;
+    Pass pass{};
+    pass.kind = kind;
+    pass.floor = -INFINITY;
+    pass.noise = noise(Purpose::kRedraw, node);
+    pass.p.row = args_.target.at(request_.index, row);
+    pass.p.scale = request_.scale;
+    if (Passes::kTakesQ) {
+      pass.q.row = args_.draft.at(request_.span.slot, node);
+      pass.q.scale = request_.draft_scale;
+    }
+    if (kExtras) {
+      pass.p.allowed =
+          reinterpret_cast<const uint32_t*>(args_.allowed.at(request_.index, row).data);
+      if (Passes::kTakesQ) pass.q.places = args_.places;
+      // A greedy request's log-probabilities are those at temperature 1.
+      if (request_.scale == 0.f && args_.out_logprobs.data) pass.p.scale = kLog2E;
+    }
+    return pass;
+  }
+
+  SPECDEC_INLINE Pass survey_of(int node, int child) const {
+    Pass pass = pass_over(node, Pass::kSurvey);
+    pass.argmax = request_.scale == 0.f;
+    pass.with_q = is_sampled() && child != kNone;
+    pass.draws = !pass.with_q && !pass.argmax;
+    if (child != kNone)
+      pass.likely_next = pass.p.row.data + (child - node) * args_.target.row_stride;
+    if (!is_sampled() || node == 0) {
+      // The very stream that `sample` uses at this position, so fixed drafts cannot change the
+      // text.
+      pass.noise =
+          Noise::of(request_.key, request_.offset + tree_.depth_of(node), Purpose::kSample, 0);
+    }
+    return pass;
+  }
+
+  SPECDEC_INLINE Pass residual_of(int node, const Opened& opened, float w, float tau) const {
+    Pass pass = pass_over(node, Pass::kResidual);
+    pass.p.max = opened.p_max;
+    pass.p.factor = w * reciprocal(opened.kept_mass);
+    pass.with_q = tau != 0.f;  // otherwise the row may be broken
+    pass.q.max = pass.with_q ? opened.q_max : 0.f;
+    pass.q.factor = pass.with_q ? tau * reciprocal(opened.q_mass) : 0.f;
+    if (!pass.with_q) pass.q.scale = 1.f;
+    pass.draws = true;
+    if (kExtras) pass.floor = opened.cut, pass.is_surveyed = surveyed_ == node;
+    return pass;
+  }
+
+  // Applies the filters to a node just surveyed. `logit` is that of the token at stake: the first
+  // child's, or else the one drawn from the unfiltered row. That draw is good if the filters keep
+  // it, and otherwise is replaced by an independent one from the tokens that they do keep.
+  SPECDEC_INLINE void filter(int node, const Pass& survey, float logit, Opened& opened) {
+    const bool kept =
+        logit == opened.p_max ||
+        request_.filters.surely_keep(weight(logit, opened.p_max, request_.scale), opened.p_mass);
+    // Filtering only raises a kept token's probability, so a draft that passes now passes then.
+    const bool settled =
+        !survey.with_q || (!carries() && drafting() != Drafting::kMixed && opened.first_q > 0.f &&
+                           opened.first_coin * opened.first_q < 0.999f * opened.first_p);
+    if (kept && settled) return;
+
+    const Cut cut = CutFinder<Passes>(passes_, survey, {opened.p_max, opened.p_mass, kNone})
+                        .find(request_.filters);
+    opened.cut = cut.logit;
+    opened.kept_mass = cut.mass;
+    if (survey.with_q ? cut.mass == 0.f : logit < cut.logit) {
+      opened.kept_mass = 1.f;
+      Pass pass = residual_of(node, opened, 1.f, 0.f);
+      pass.noise = survey.noise.again();
+      const Tally tally = run(pass);
+      opened.kept_mass = tally.mass;
+      if (!survey.with_q) opened.token = tally.token;
+    }
+    if (survey.with_q) opened.first_p = p_of(opened, logit);
+  }
+
+  const VerifyArgs& args_;
+  const Request& request_;
+  Passes& passes_;
+  const Tree<Lanes> tree_;
+  int surveyed_ = kNone;
+};
+
+}  // namespace specdec

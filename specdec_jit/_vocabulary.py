@@ -1,0 +1,45 @@
+"""A draft model's own, smaller vocabulary."""
+
+import torch
+
+from ._kernels import expect_tensor
+
+_MAX_VOCABULARY = 2**22
+
+
+class DraftVocabulary:
+    """Says which target token each column of the draft rows stands for.
+
+    Make it once, when the model loads: it checks the ids, which waits for the device, and inverts
+    them. Draft rows are then read at their own width. Draft tokens are always the target's ids.
+
+    Args:
+        draft_to_target: [draft vocabulary size] distinct target ids, on the logits' device.
+            EAGLE-3 stores differences instead, so pass `d2t + torch.arange(len(d2t))`.
+    """
+
+    def __init__(self, draft_to_target: torch.Tensor) -> None:
+        expect_tensor("draft_to_target", draft_to_target)
+        if draft_to_target.dtype not in (torch.int32, torch.int64):
+            raise TypeError(f"draft_to_target must be int32 or int64, got {draft_to_target.dtype}")
+        if draft_to_target.dim() != 1 or len(draft_to_target) == 0:
+            shape = list(draft_to_target.shape)
+            raise ValueError(f"draft_to_target must have shape [V] with V at least 1, got {shape}")
+        lowest, highest = map(int, draft_to_target.aminmax())
+        if lowest < 0 or highest >= _MAX_VOCABULARY:
+            raise ValueError(f"draft_to_target must hold token ids, got {lowest} to {highest}")
+        self._size = len(draft_to_target)
+        if len(draft_to_target.unique()) != self._size:
+            raise ValueError("draft_to_target maps two draft tokens to one target token")
+        self._places = draft_to_target.new_full((highest + 1,), -1, dtype=torch.int32)
+        self._places[draft_to_target] = torch.arange(self._size).to(self._places)
+
+
+def places_of(vocabulary: DraftVocabulary | None) -> tuple[torch.Tensor | None, int]:
+    """Return what the kernels take: each target token's column, and the number of columns."""
+    if vocabulary is None:
+        return None, 0
+    if not isinstance(vocabulary, DraftVocabulary):
+        name = type(vocabulary).__name__
+        raise TypeError(f"draft_vocabulary must be a specdec_jit.DraftVocabulary, got {name}")
+    return vocabulary._places, vocabulary._size
