@@ -7,7 +7,7 @@ from ._jit.errors import BuildError
 from ._result import Finish, Status, VerifyResult
 from ._sample import sample
 from ._softmax import softmax
-from ._verify import verify_chain
+from ._verify import verify_chain, verify_tree
 from ._vocabulary import DraftVocabulary
 
 __version__ = "0.1.0"
@@ -20,4 +20,5 @@ __all__ = [
     "sample",
     "softmax",
     "verify_chain",
+    "verify_tree",
 ]

@@ -23,6 +23,8 @@ class Status(enum.IntFlag):
     """A per-request setting is out of range. The request is decoded greedily."""
     BAD_LAYOUT = 16
     """`cu_rows` or `slots` points outside its tensors, or at no rows or too many. It emits id 0."""
+    BAD_TREE = 32
+    """A node's parent does not precede it, or the root has one. Such a node is never reached."""
 
 
 class Finish(enum.IntEnum):
@@ -40,11 +42,13 @@ class VerifyResult:
     """The outcome of one step for B requests. Tensors are int32 unless noted."""
 
     tokens: torch.Tensor
-    """[B, K+1]: the accepted drafts, one more token, then -1."""
+    """[B, K+1], or [B, N] for trees: the accepted drafts, one more token, then -1."""
     num_accepted: torch.Tensor
     """[B]: the accepted drafts. Unless it finishes, the request emits one token more."""
     status: torch.Tensor
     """[B]: 0, or `Status` flags."""
+    nodes: torch.Tensor | None = None
+    """For trees, [B, N]: the accepted path, starting with the root, then -1."""
     logprobs: torch.Tensor | None = None
     """With `logprobs=True`, float32 like `tokens`: the log-probability of each, then 0."""
     num_emitted: torch.Tensor | None = None

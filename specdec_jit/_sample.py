@@ -3,7 +3,7 @@
 import torch
 
 from ._kernels import kernels
-from ._seeds import Floats, Ints, seed_and_offset
+from ._seeds import Floats, Ints, as_int64, seed_and_offset
 
 
 def sample(
@@ -29,6 +29,15 @@ def sample(
     module = kernels("verify", "logits", logits)
     seed, offset = seed_and_offset(seed, offset, generator, temperature, logits.device)
     out = logits.new_empty(logits.shape[:1], dtype=torch.int32)
-    sampling = slots, temperature, top_k, top_p, min_p, seed, offset, token_bitmask
+    sampling = (
+        slots,
+        temperature,
+        as_int64("top_k", top_k),
+        top_p,
+        min_p,
+        seed,
+        offset,
+        token_bitmask,
+    )
     module.sample(logits, *sampling, out, bool(enable_pdl))
     return out

@@ -1,7 +1,5 @@
 """Turns a caller's choice of randomness into the seed and offset that the kernels take."""
 
-from numbers import Integral
-
 import torch
 
 Ints = int | torch.Tensor
@@ -19,7 +17,7 @@ def seed_and_offset(
         seed = 0 if _is_greedy(temperature) else _draw_seed(generator, device)
     elif generator is not None:
         raise ValueError("seed and generator exclude each other")
-    return _as_int64("seed", seed), 0 if offset is None else _as_int64("offset", offset)
+    return as_int64("seed", seed), 0 if offset is None else as_int64("offset", offset)
 
 
 def _is_greedy(temperature: Floats) -> bool:
@@ -36,10 +34,10 @@ def _draw_seed(generator: torch.Generator | None, device: torch.device) -> torch
     return torch.randint(2**63 - 1, (), dtype=torch.int64, device=device, generator=generator)
 
 
-def _as_int64(argument: str, value: Ints) -> Ints:
-    if isinstance(value, torch.Tensor | bool) or not isinstance(value, Integral):
-        return value  # the kernel's own checks judge it
-    number = int(value)
-    if not -(2**63) <= number < 2**64:
-        raise ValueError(f"{argument} must fit in 64 bits, got {number}")
-    return number - 2**64 if number >= 2**63 else number
+def as_int64(argument: str, value: Ints) -> Ints:
+    """Wrap an unsigned 64-bit int. The kernels' own checks judge anything that is no int."""
+    if not isinstance(value, int) or -(2**63) <= value < 2**63:
+        return value
+    if not 0 <= value < 2**64:
+        raise ValueError(f"{argument} must fit in 64 bits, got {value}")
+    return value - 2**64

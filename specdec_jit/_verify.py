@@ -4,10 +4,11 @@ import torch
 
 from ._kernels import expect_tensor, kernels
 from ._result import VerifyResult
-from ._seeds import Floats, Ints, seed_and_offset
+from ._seeds import Floats, Ints, as_int64, seed_and_offset
 from ._vocabulary import DraftVocabulary, places_of
 
-_RULES = ("token", "block")
+_RULES = ("token", "block", "typical")
+DRAFTINGS = ("with_replacement", "without_replacement", "mixed")
 
 
 def verify_chain(
@@ -20,6 +21,8 @@ def verify_chain(
     draft_vocabulary: DraftVocabulary | None = None,
     cu_rows: torch.Tensor | None = None,
     rule: str = "token",
+    typical_threshold: float = 0.09,
+    typical_alpha: float = 0.3,
     logprobs: bool = False,
     stop_tokens: torch.Tensor | None = None,
     max_tokens: Ints | None = None,
@@ -52,7 +55,10 @@ def verify_chain(
         cu_rows: [B+1]. Request b owns packed rows `cu_rows[b]` up to `cu_rows[b+1]`, one for
             each of its drafts and one more.
         rule: how sampled drafts are judged. "token" tests them one by one; "block" judges the
-            chain as a whole, reads every row, and accepts more. Both are exact.
+            chain as a whole, reads every row, and accepts more. Both are exact. "typical" is
+            Medusa's lossy rule for fixed drafts, and changes the distribution of the text.
+        typical_threshold, typical_alpha: under that rule a draft passes if its probability is
+            above `min(typical_threshold, typical_alpha * exp(-entropy))`.
         logprobs: also return the log-probability of each emitted token, after the bitmask and the
             temperature (1 for a greedy request) and before top-k, top-p and min-p.
         stop_tokens: [S] or [B, S], padded with -1. Nothing is emitted after one of these.
@@ -79,19 +85,16 @@ def verify_chain(
             tensors set `status` instead.
     """
     module = kernels("verify", "target_logits", target_logits)
-    if rule not in _RULES:
-        raise ValueError(f"rule must be one of {_RULES}, got {rule!r}")
-    if out is None:
-        cuts = stop_tokens is not None or max_tokens is not None
-        out = _new_result(target_logits, draft_tokens, logprobs, cuts)
-    elif not isinstance(out, VerifyResult):
-        raise TypeError(f"out must be a VerifyResult, got {type(out).__name__}")
+    has_q = draft_logits is not None or draft_probs is not None
+    cuts = stop_tokens is not None or max_tokens is not None
+    out = _result(out, target_logits, "draft_tokens", draft_tokens, False, logprobs, cuts)
     seed, offset = seed_and_offset(seed, offset, generator, temperature, target_logits.device)
     module.verify_chain(
         *(target_logits, draft_tokens, cu_rows),
-        *(slots, temperature, top_k, top_p, min_p, seed, offset, token_bitmask),
+        *(slots, temperature, as_int64("top_k", top_k), top_p, min_p, seed, offset, token_bitmask),
         *(draft_logits, draft_probs, draft_temperature, *places_of(draft_vocabulary)),
-        *(_RULES.index(rule), stop_tokens, max_tokens),
+        *(_rule(rule, has_q), typical_threshold, typical_alpha, stop_tokens),
+        None if max_tokens is None else as_int64("max_tokens", max_tokens),
         *(out.tokens, out.num_accepted, out.status),
         *(bool(logprobs), out.logprobs, out.num_emitted, out.finish),
         bool(enable_pdl),
@@ -99,18 +102,113 @@ def verify_chain(
     return out
 
 
-def _new_result(
-    logits: torch.Tensor, draft_tokens: torch.Tensor, logprobs: bool, cuts: bool
+def verify_tree(
+    target_logits: torch.Tensor,
+    tokens: torch.Tensor,
+    parents: torch.Tensor,
+    draft_logits: torch.Tensor | None = None,
+    *,
+    draft_probs: torch.Tensor | None = None,
+    draft_temperature: Floats | None = None,
+    draft_vocabulary: DraftVocabulary | None = None,
+    drafting: str | None = None,
+    cu_rows: torch.Tensor | None = None,
+    rule: str = "token",
+    typical_threshold: float = 0.09,
+    typical_alpha: float = 0.3,
+    logprobs: bool = False,
+    stop_tokens: torch.Tensor | None = None,
+    max_tokens: Ints | None = None,
+    out: VerifyResult | None = None,
+    temperature: Floats = 1.0,
+    top_k: Ints = 0,
+    top_p: Floats = 1.0,
+    min_p: Floats = 0.0,
+    token_bitmask: torch.Tensor | None = None,
+    slots: torch.Tensor | None = None,
+    seed: Ints | None = None,
+    offset: Ints | None = None,
+    generator: torch.Generator | None = None,
+    enable_pdl: bool | None = False,
 ) -> VerifyResult:
-    expect_tensor("draft_tokens", draft_tokens)
-    if draft_tokens.dim() != 2:
-        raise ValueError(f"draft_tokens must have shape [B, K], got {list(draft_tokens.shape)}")
-    requests, drafts = draft_tokens.shape
-    tokens = logits.new_empty((requests, drafts + 1), dtype=torch.int32)
+    """Decide which path through each tree of drafts stands and which token follows, in one launch.
+
+    Only the rows that the walk reaches are read. Arguments not listed are those of `verify_chain`.
+
+    Args:
+        target_logits: [B, N, V], or [rows, V] with `cu_rows`, in which case a request has only as
+            many nodes as rows. Row n judges the children of node n. N is at most 1024.
+        tokens: [B, N]. Column 0, the root, is ignored. A -1 leaves out that node and its subtree.
+        parents: [N] or [B, N]: -1 for the root, and otherwise an earlier node. Sampled siblings
+            must be numbered in the order in which they were drawn.
+        draft_logits: [B, N, V]. Row n is what the children of node n were drawn from.
+        drafting: how they were drawn, required with `draft_logits` or `draft_probs`:
+            "with_replacement", "without_replacement", or "mixed", where all siblings but the
+            first are fixed, and the first is drawn from the other tokens. A tree that was pruned
+            or reordered after sampling is none of these: leave its draft rows out.
+
+    Returns:
+        The result, whose `nodes` holds the accepted path.
+    """
+    module = kernels("verify", "target_logits", target_logits)
+    has_q = draft_logits is not None or draft_probs is not None
+    cuts = stop_tokens is not None or max_tokens is not None
+    out = _result(out, target_logits, "tokens", tokens, True, logprobs, cuts)
+    seed, offset = seed_and_offset(seed, offset, generator, temperature, target_logits.device)
+    module.verify_tree(
+        *(target_logits, tokens, parents, _drafting(drafting, has_q), cu_rows),
+        *(slots, temperature, as_int64("top_k", top_k), top_p, min_p, seed, offset, token_bitmask),
+        *(draft_logits, draft_probs, draft_temperature, *places_of(draft_vocabulary)),
+        *(_rule(rule, has_q), typical_threshold, typical_alpha, stop_tokens),
+        None if max_tokens is None else as_int64("max_tokens", max_tokens),
+        *(out.tokens, out.num_accepted, out.status),
+        *(bool(logprobs), out.logprobs, out.num_emitted, out.finish),
+        *(out.nodes, bool(enable_pdl)),
+    )
+    return out
+
+
+def _rule(rule: str, has_q: bool) -> int:
+    if rule not in _RULES:
+        raise ValueError(f"rule must be one of {_RULES}, got {rule!r}")
+    if rule == "typical" and has_q:
+        raise ValueError('rule="typical" takes neither draft_logits nor draft_probs')
+    return _RULES.index(rule)
+
+
+def _drafting(drafting: str | None, has_q: bool) -> int:
+    if not has_q:
+        if drafting is not None:
+            raise ValueError("drafting applies only to draft_logits or draft_probs")
+        return 0
+    if drafting not in DRAFTINGS:
+        raise ValueError(f"drafting must be one of {DRAFTINGS}, got {drafting!r}")
+    return 1 + DRAFTINGS.index(drafting)
+
+
+def _result(
+    out: VerifyResult | None,
+    logits: torch.Tensor,
+    argument: str,
+    drafts: torch.Tensor,
+    is_tree: bool,
+    logprobs: bool,
+    cuts: bool,
+) -> VerifyResult:
+    if out is not None:
+        if not isinstance(out, VerifyResult):
+            raise TypeError(f"out must be a VerifyResult, got {type(out).__name__}")
+        return out
+    expect_tensor(argument, drafts)
+    if drafts.dim() != 2:
+        raise ValueError(f"{argument} must have shape [B, columns], got {list(drafts.shape)}")
+    requests, columns = drafts.shape
+    tokens = logits.new_empty((requests, columns if is_tree else columns + 1), dtype=torch.int32)
     return VerifyResult(
         tokens,
         num_accepted=tokens.new_empty(requests),
         status=tokens.new_empty(requests),
+        nodes=torch.empty_like(tokens) if is_tree else None,
         logprobs=torch.empty_like(tokens, dtype=torch.float32) if logprobs else None,
         num_emitted=tokens.new_empty(requests) if cuts else None,
         finish=tokens.new_empty(requests) if cuts else None,

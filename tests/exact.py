@@ -7,6 +7,7 @@ from ctypes import CFUNCTYPE, c_double, c_int
 import numpy as np
 
 import native
+from helpers import DRAFTINGS
 
 
 class Luck:
@@ -52,34 +53,60 @@ class Callbacks(ctypes.Structure):
         ("open", CFUNCTYPE(c_int, c_int)),
         ("p", CFUNCTYPE(c_double, c_int, c_int)),
         ("q", CFUNCTYPE(c_double, c_int, c_int)),
-        ("residual", CFUNCTYPE(c_int, c_int, c_double)),
+        ("residual", CFUNCTYPE(c_double, c_int, c_double, c_double, c_int, c_int)),
+        ("q_without", CFUNCTYPE(c_double, c_int, c_int, c_int)),
         ("accepts", CFUNCTYPE(c_int, c_int, c_int, c_double)),
+        ("stops", CFUNCTYPE(c_int, c_int, c_double)),
+        ("typical_bound", CFUNCTYPE(c_double, c_int)),
     ]
+
+
+TO_BE_DRAWN = 1 << 20
 
 
 class Laws:
     """What rules/walk.h asks for. Tests break one method at a time to get wrong rules."""
 
-    def __init__(self, luck, tokens, parents, p_rows, q_rows=None):
-        self.luck, self.tokens, self.parents = luck, tokens, parents
-        self.p_rows, self.q_rows = p_rows, q_rows
+    def __init__(self, luck, tokens, parents, p_rows, q_rows, drafting, rule, offset=0):
+        self.luck, self.tokens, self.parents, self.offset = luck, tokens, parents, offset
+        self.p_rows, self.q_rows = np.array(p_rows, float), np.array(q_rows, float)
+        self.drafting, self.rule = drafting, rule
+        self.left = {}
+
+    def without(self, row, node, begin, end):
+        row = row.copy()
+        row[[self.tokens[n] for n in range(begin, end) if self.parents[n] == node]] = 0
+        return row
 
     def open(self, node):
-        has_sampled_child = self.q_rows is not None and node in self.parents
-        return -1 if has_sampled_child else self.luck.choose(self.p_rows[node])
+        if self.drafting is None:
+            return self.luck.choose(self.p_rows[node])
+        self.left[node] = self.p_rows[node]
+        return -1 if node in self.parents else TO_BE_DRAWN
 
     def p(self, node, child):
-        return self.p_rows[node][self.tokens[child]]
+        return self.p_rows[node, self.tokens[child]]
 
     def q(self, node, child):
-        return self.q_rows[node][self.tokens[child]]
+        return self.q_rows[node, self.tokens[child]]
 
-    def residual(self, node, tau):
-        left = np.maximum(np.array(self.p_rows[node]) - tau * np.array(self.q_rows[node]), 0)
-        return self.luck.choose(left) if left.any() else -1
+    def residual(self, node, w, tau, begin, end):
+        left = np.maximum(w * self.p_rows[node] - tau * self.q_rows[node], 0)
+        self.left[node] = self.without(left, node, begin, end)
+        return self.left[node].sum()
+
+    def q_without(self, node, begin, end):
+        return self.without(self.q_rows[node], node, begin, end).sum()
 
     def accepts(self, node, child, bound):
-        return self.luck.below(("accept", child), bound)
+        return self.luck.below(("accept", self.offset, child), bound)
+
+    def stops(self, node, bound):
+        return self.luck.below(("stop", self.offset, node), bound)
+
+    def typical_bound(self, node):
+        p = self.p_rows[node][self.p_rows[node] > 0]
+        return min(0.09, 0.3 * np.exp(p @ np.log(p)))
 
     def walk(self):
         """Return the emitted tokens."""
@@ -88,6 +115,13 @@ class Laws:
         tokens, parents = (c_int * size)(*self.tokens), (c_int * size)(*self.parents)
         path = (c_int * (size + 1))()
         depth = native.library("exact_walk.cc").walk(
-            ctypes.byref(callbacks), size, tokens, parents, self.q_rows is not None, path
+            *(ctypes.byref(callbacks), size, tokens, parents),
+            list(self.parents) == list(range(-1, size - 1)),
+            [None, *DRAFTINGS].index(self.drafting),
+            ["token", "block", "typical"].index(self.rule),
+            path,
         )
-        return (*(self.tokens[node] for node in path[1 : depth + 1]), path[depth + 1])
+        last = path[depth + 1]
+        if last == TO_BE_DRAWN:
+            last = self.luck.choose(self.left[path[depth]])
+        return (*(self.tokens[node] for node in path[1 : depth + 1]), last)

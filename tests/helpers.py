@@ -18,6 +18,7 @@ INF, NAN = float("inf"), float("nan")
 P = [0.5, 0.3, 0.15, 0.05]
 Q = [0.1, 0.2, 0.3, 0.4]
 TRIALS = 200_000
+DRAFTINGS = ["with_replacement", "without_replacement", "mixed"]
 
 
 def repeated(probabilities, *shape):
@@ -105,3 +106,56 @@ def run_python(*arguments, cwd=None, **changes):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def pack(allowed):
+    """The bitmask that allows the tokens marked True."""
+    bits = torch.nn.functional.pad(allowed, (0, -allowed.shape[-1] % 32)).unflatten(-1, (-1, 32))
+    return (bits.long() << torch.arange(32, device=allowed.device)).sum(-1).int()
+
+
+def mixed_filters(batch):
+    """Per-request settings that go through every combination of filters."""
+    choices = {
+        "temperature": [0.8, 1.0, 0.0, 2.5, 1.3],
+        "top_k": [0, 50, 3, -1, 2000, 1, 0],
+        "top_p": [0.9, 1.0, 0.5],
+        "min_p": [0.0, 0.0, 0.0, 0.02],
+    }
+    return {name: torch.tensor(v)[torch.arange(batch) % len(v)] for name, v in choices.items()}
+
+
+def random_parents(size):
+    """Bushy in places and deep in others. Siblings need not be adjacent."""
+    return torch.tensor([-1, *(max(0, n - 1 - int(torch.randint(6, ()))) for n in range(1, size))])
+
+
+def draw_siblings(logits, count, drafting):
+    """`count` children for each row, by torch's random numbers, in the order to verify them."""
+    if drafting == "with_replacement":
+        return torch.stack([draw(logits.float().softmax(-1)) for _ in range(count)], -1)
+    if drafting is None:
+        return logits.topk(count).indices
+    scores = (
+        logits.clamp(min=-1e4) - torch.empty_like(logits, dtype=torch.float32).exponential_().log()
+    )
+    if drafting == "without_replacement":
+        return scores.topk(count).indices
+    fixed = logits.topk(count - 1).indices
+    return torch.cat([scores.scatter(-1, fixed, -INF).argmax(-1, keepdim=True), fixed], -1)
+
+
+def trees(batch, parents, size, dtype=torch.float32, drafting=None):
+    """Arguments of `verify_tree`."""
+    arguments = chains(batch, len(parents), size, dtype)
+    draft, tokens = arguments["draft_logits"], arguments.pop("draft_tokens")
+    for node in parents[1:].unique():
+        children = (parents == node).nonzero().flatten()
+        tokens[:, children] = draw_siblings(draft[:, node], len(children), drafting)
+    return arguments | {
+        "target_logits": arguments["target_logits"][:, :-1],
+        "tokens": tokens,
+        "parents": parents.expand(batch, -1),
+        "draft_logits": draft if drafting else None,
+        "drafting": drafting,
+    }

@@ -1,16 +1,29 @@
 """What the results should be, in float64. Shares nothing with the package."""
 
+import math
+
 import torch
 
 
-def law(logits, temperature=1.0):
+def law(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     """The target's distribution for each row."""
     logits = logits.double()
+    top = logits.amax(-1, keepdim=True)
     if temperature == 0:
         ids = torch.arange(logits.shape[-1], device=logits.device)
-        at_top = logits == logits.amax(-1, keepdim=True)
-        return (ids == torch.where(at_top, ids, len(ids)).amin(-1, keepdim=True)).double()
-    weights = ((logits - logits.amax(-1, keepdim=True)) / temperature).exp()
+        return (ids == torch.where(logits == top, ids, len(ids)).amin(-1, keepdim=True)).double()
+    weights = ((logits - top) / temperature).exp()
+    if top_k > 0 or top_p < 1:
+        descending, order = logits.sort(descending=True)
+        likelier = torch.searchsorted(-descending.contiguous(), -logits.contiguous())  # how many
+        if top_k > 0:
+            weights = weights * (likelier < top_k)
+        above = torch.nn.functional.pad(weights.gather(-1, order).cumsum(-1), (1, 0))
+        if top_p < 1:
+            weights = weights * (
+                (above.gather(-1, likelier) < top_p * above[..., -1:]) | (likelier == 0)
+            )
+    weights = weights * (weights >= min_p)
     return weights / weights.sum(-1, keepdim=True)
 
 
@@ -20,3 +33,30 @@ def follow(picks, drafts):
     while count < len(drafts) and drafts[count] == picks[count]:
         count += 1
     return picks[: count + 1] + [-1] * (len(drafts) - count)
+
+
+def children(tokens, parents, node):
+    return [n for n in range(1, len(parents)) if parents[n] == node and tokens[n] >= 0]
+
+
+def match_path(pick, tokens, parents):
+    """The nodes visited when the target picks `pick(node, depth)`, and its last pick."""
+    path = [0]
+    while True:
+        token = pick(path[-1], len(path) - 1)
+        holders = [n for n in children(tokens, parents, path[-1]) if tokens[n] == token]
+        if not holders:
+            return path, token
+        path.append(holders[0])
+
+
+def typical_path(laws, tokens, parents, threshold, alpha, node=0):
+    """The longest path of tokens above Medusa's bound, and its probability."""
+    entropy = -torch.xlogy(laws[node], laws[node]).sum().item()
+    best = [node], 1.0
+    for child in children(tokens, parents, node):
+        p = laws[node, tokens[child]].item()
+        if p > min(threshold, alpha * math.exp(-entropy)):
+            path, rest = typical_path(laws, tokens, parents, threshold, alpha, child)
+            best = max(best, ([node, *path], p * rest), key=lambda found: (len(found[0]), found[1]))
+    return best

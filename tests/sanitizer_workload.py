@@ -2,23 +2,27 @@
 
 import torch
 
-from helpers import NAN, chains, each_tensor, schedule
-from specdec_jit import softmax, verify_chain
+from helpers import NAN, each_tensor, schedule
+from specdec_jit import DraftVocabulary, softmax
+from test_gpu_agreement import KINDS, mixed_batch, verify
+
+SCHEDULES = [(0, 0, 0), (1, 8, 3), (4, 2, 1), (16, 2, 2)]
+ROWS = [(7, torch.float32), (5003, torch.bfloat16), (9000, torch.float16), (135000, torch.bfloat16)]
 
 torch.manual_seed(0)
-for size, dtype in [
-    (5, torch.float32),
-    (5003, torch.bfloat16),
-    (9000, torch.float16),
-    (135000, torch.bfloat16),
-]:
-    for sampled in (False, True):
-        arguments = chains(3, 2, size, dtype, sampled) | {"temperature": torch.tensor([1, 0, 0.7])}
-        arguments["target_logits"][2, 1, 3], arguments["draft_tokens"][1, 1] = NAN, size
+for size, dtype in ROWS:
+    for turn, kind in enumerate(KINDS):
+        arguments = mixed_batch(5, size, dtype, kind) | {"logprobs": kind[-1]}
+        arguments["target_logits"][3, 1, 3] = NAN
+        arguments.get("tokens", arguments.get("draft_tokens"))[2, 1] = size
         arguments = each_tensor(arguments, torch.Tensor.cuda)
-        for shape in [(0, 0, 0), (1, 3, 1), (1, 8, 3), (3, 2, 1), (16, 2, 2)]:
-            with schedule("verify", *shape), schedule("softmax", *shape):
-                verify_chain(**arguments, enable_pdl=True)
-                softmax(arguments["target_logits"][:, 0], arguments["temperature"], True)
+        if kind[1] == "mixed":
+            arguments["draft_vocabulary"] = DraftVocabulary(torch.arange(size).cuda())
+        for shape in SCHEDULES if size < 10000 else [SCHEDULES[turn % 4]]:
+            with schedule("verify", *shape):
+                verify(arguments)
+    for shape in SCHEDULES:
+        with schedule("softmax", *shape):
+            softmax(arguments["target_logits"][:, 0], arguments["temperature"], True)
 torch.cuda.synchronize()
 print("finished")

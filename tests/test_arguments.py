@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from helpers import INF, NAN, chains
-from specdec_jit import VerifyResult, sample, softmax, verify_chain
+from helpers import INF, NAN, chains, trees
+from specdec_jit import DraftVocabulary, VerifyResult, sample, softmax, verify_chain, verify_tree
 
 
 def ints(*shape):
@@ -15,6 +15,10 @@ def result(**changes):
     return VerifyResult(
         **{"tokens": ints(2, 4), "num_accepted": ints(2), "status": ints(2)} | changes
     )
+
+
+def vocabulary(size, first=0):
+    return DraftVocabulary(torch.arange(size) + first)
 
 
 # Each case gives the changed arguments, the error, and words of its message.
@@ -38,8 +42,6 @@ CHAIN_CASES = [
     (lambda: {"draft_tokens": torch.zeros(2, 3)}, TypeError, "draft_tokens must be int32 or int64"),
     (lambda: {"draft_tokens": ints(6)}, ValueError, "draft_tokens must have shape"),
     (lambda: {"draft_tokens": ints(2, 1024)}, ValueError, "draft_tokens.*at most 1023"),
-    (lambda: {"draft_logits": torch.zeros(2, 3, 12)}, ValueError, r"draft_logits.*10\].*12\]"),
-    (lambda: {"draft_logits": torch.zeros(2, 3, 8)}, ValueError, r"draft_logits.*10\].*8\]"),
     (lambda: {"draft_logits": torch.zeros(2, 4, 10)}, ValueError, "draft_logits must have shape"),
     (lambda: {"draft_probs": torch.zeros(2, 3, 10)}, ValueError, "draft_probs and draft_logits"),
     (lambda: {"draft_logits": None, "draft_temperature": 1.0}, ValueError, "draft_temperature"),
@@ -59,12 +61,44 @@ CHAIN_CASES = [
     (lambda: {"generator": torch.Generator()}, ValueError, "seed and generator"),
     (lambda: {"seed": None, "generator": 1}, TypeError, "generator"),
     (lambda: {"rule": "best"}, ValueError, "rule"),
+    (lambda: {"rule": "typical"}, ValueError, "typical.*draft_logits"),
+    (lambda: {"typical_alpha": -1}, ValueError, "typical_alpha"),
+    (lambda: {"top_k": 2.0}, TypeError, "top_k"),
+    (lambda: {"top_k": ints(3)}, ValueError, "top_k"),
+    (lambda: {"top_k": 2**70}, ValueError, "top_k"),
+    (lambda: {"top_p": 1.5}, ValueError, "top_p must be from 0 to 1"),
+    (lambda: {"min_p": NAN}, ValueError, "min_p"),
+    (lambda: {"token_bitmask": ints(2, 4, 1).long()}, TypeError, "token_bitmask must be int32"),
+    (lambda: {"token_bitmask": ints(2, 1)}, ValueError, r"token_bitmask.*\[2, 4, 1\]"),
+    (lambda: {"token_bitmask": ints(2, 4, 0)}, ValueError, "token_bitmask"),
+    (lambda: {"stop_tokens": [1]}, TypeError, "stop_tokens must be a tensor"),
+    (lambda: {"stop_tokens": ints(3, 1)}, ValueError, "stop_tokens"),
+    (lambda: {"stop_tokens": ints(1025)}, ValueError, "stop_tokens.*1024"),
+    (lambda: {"max_tokens": -1}, ValueError, "max_tokens"),
+    (lambda: {"max_tokens": 1, "out": result()}, TypeError, "out.num_emitted"),
+    (lambda: {"logprobs": True, "out": result()}, TypeError, "out.logprobs"),
+    (lambda: {"slots": ints(3)}, ValueError, "slots"),
+    (lambda: {"slots": ints(2), "temperature": torch.ones(5)}, ValueError, "seed.*per slot"),
+    (lambda: {"draft_vocabulary": ints(10)}, TypeError, "DraftVocabulary"),
+    (lambda: {"draft_vocabulary": vocabulary(9)}, ValueError, r"draft_logits.*\[2, 3, 9\]"),
+    (lambda: {"draft_vocabulary": vocabulary(10, 1)}, ValueError, "draft_vocabulary maps to id 10"),
     (lambda: {"cu_rows": ints(3)}, ValueError, "target_logits.*cu_rows"),
     (lambda: {"target_logits": torch.zeros(8, 10), "cu_rows": ints(2)}, ValueError, "cu_rows"),
     (lambda: {"out": ints(2, 4)}, TypeError, "out must be a VerifyResult"),
     (lambda: {"out": result(tokens=ints(2, 3))}, ValueError, "out.tokens"),
     (lambda: {"out": result(status=ints(2).long())}, TypeError, "out.status"),
     (lambda: {"out": result(num_accepted=ints(1).expand(2))}, ValueError, "out.num_accepted"),
+]
+
+TREE_CASES = [
+    (lambda: {"tokens": ints(2, 0)}, ValueError, "tokens.*N from 1 to 1024"),
+    (lambda: {"tokens": ints(2, 1025)}, ValueError, "tokens.*N from 1 to 1024"),
+    (lambda: {"parents": [-1, 0, 0]}, TypeError, "parents must be a tensor"),
+    (lambda: {"parents": ints(4)}, ValueError, r"parents must have shape \[3\] or \[2, 3\]"),
+    (lambda: {"drafting": None}, ValueError, "drafting must be one of"),
+    (lambda: {"draft_logits": None}, ValueError, "drafting applies only"),
+    (lambda: {"draft_logits": torch.zeros(2, 2, 10)}, ValueError, "draft_logits"),
+    (lambda: {"out": result(tokens=ints(2, 3))}, TypeError, "out.nodes"),
 ]
 
 SOFTMAX_CASES = [
@@ -115,3 +149,15 @@ def test_a_tensor_on_another_device(cuda, name):
 def test_a_generator_on_another_device(cuda):
     with pytest.raises(ValueError, match="generator is on cpu"):
         sample(torch.zeros(1, 4), generator=torch.Generator("cpu"))
+
+
+@pytest.mark.parametrize(("changes", "error", "words"), TREE_CASES)
+def test_verify_tree(device, changes, error, words):
+    with pytest.raises(error, match=words):
+        verify_tree(**trees(2, torch.tensor([-1, 0, 0]), 10, drafting="mixed") | changes())
+
+
+@pytest.mark.parametrize("ids", [[], [[1]], [0, 0], [-1], [2**22], [0.5]])
+def test_draft_vocabulary(device, ids):
+    with pytest.raises((TypeError, ValueError), match="draft_to_target"):
+        DraftVocabulary(torch.tensor(ids))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import oracle
-from helpers import TRIALS, P, Q, draw, follows, repeated
+from helpers import INF, TRIALS, P, Q, draw, follows, pack, repeated
 from specdec_jit import sample, verify_chain
 from toy import Toy
 
@@ -115,3 +115,72 @@ def test_the_residual_of_wide_rows(device):
     assert follows(result.tokens[:, 0], p)
     assert follows(result.tokens[result.num_accepted == 0, 0], (p - q).clamp(min=0))
     assert not follows(result.tokens[result.num_accepted == 0, 0], p)
+
+
+FILTERS = [
+    {},
+    {"top_k": 3},
+    {"top_p": 0.8},
+    {"min_p": 0.3},
+    {"top_k": 4, "top_p": 0.85, "min_p": 0.15},
+]
+
+
+@pytest.mark.parametrize("filters", FILTERS, ids=str)
+@pytest.mark.parametrize("rule", ["match", "token", "block"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_every_filter_with_every_rule(device, filters, rule, masked):
+    toy = Toy(size=5, holes=0.25)
+    target, tokens, draft = drafted(toy, 0.9)
+    settings = {"temperature": 0.9, **filters}
+    options = {"seed": 7, **settings} | (
+        {} if rule == "match" else {"draft_logits": draft, "rule": rule}
+    )
+    if masked:  # the holes come from the mask instead
+        options["token_bitmask"], target = pack(target > -INF), target.nan_to_num(neginf=9)
+    assert is_exact(toy, verify_chain(target, tokens, **options), **settings)
+    wrong = options | {"top_k": 2}
+    assert not is_exact(toy, verify_chain(target, tokens, **wrong), **settings)
+
+
+def test_the_block_rule_accepts_more(device):
+    inputs = drafted(Toy(), 1.0)
+    token, block = (
+        verify_chain(*inputs, rule=rule, seed=1).num_accepted.float().mean()
+        for rule in ("token", "block")
+    )
+    assert block > token + 0.02
+
+
+@pytest.mark.parametrize("rule", ["token", "block"])
+def test_a_filtered_drafter_for_a_filtered_target(device, rule):
+    q = oracle.law(repeated(Q, TRIALS, 2), top_k=3).float()
+    inputs = repeated(P, TRIALS, 3), draw(q)
+    for column in verify_chain(*inputs, draft_probs=q, top_k=2, rule=rule, seed=8).tokens.T:
+        assert follows(column[column >= 0], [0.625, 0.375, 0, 0])
+    wrong = verify_chain(*inputs, repeated(Q, TRIALS, 2), top_k=2, rule=rule, seed=8)
+    assert not follows(wrong.tokens[:, 0], [0.625, 0.375, 0, 0])
+
+
+@pytest.mark.parametrize("rule", ["token", "block"])
+@pytest.mark.parametrize("draft_size", [3, 6])
+def test_a_draft_vocabulary_of_another_size(device, rule, draft_size):
+    q = [0.1, 0.2, 0.3, 0.1, 0.2, 0.1][:draft_size]
+    draft = repeated(q, TRIALS, 2)
+    tokens = draw(draft.softmax(-1))
+    result = verify_chain(repeated(P, TRIALS, 3), tokens, draft, rule=rule, seed=9)
+    assert not result.status.any()
+    assert follows(result.tokens[result.tokens >= 0], P)
+    wrong = verify_chain(
+        repeated(P, TRIALS, 3), tokens, draft, draft_temperature=2, rule=rule, seed=9
+    )
+    assert not follows(wrong.tokens[wrong.tokens >= 0], P)
+
+
+@pytest.mark.parametrize("rule", ["token", "block"])
+def test_stopping_leaves_the_text_before_it_exact(device, rule):
+    toy = Toy()
+    inputs = drafted(toy, 1.0)
+    cuts = {"stop_tokens": torch.tensor([2]), "max_tokens": torch.arange(TRIALS) % 5}
+    assert is_exact(toy, verify_chain(*inputs, rule=rule, seed=10, **cuts))
+    assert not is_exact(toy, verify_chain(*inputs, rule=rule, seed=10, draft_temperature=2, **cuts))

@@ -1,6 +1,7 @@
 """The rule code is exact: the law of whole texts, by enumeration, to 1e-12."""
 
 import ctypes
+import functools
 import itertools
 import math
 
@@ -9,14 +10,23 @@ import pytest
 
 import native
 from exact import Laws, Luck, outcomes
+from helpers import DRAFTINGS
 
 SIZE = 3
 KINDS = ["dense", "zeros", "equal", "one-hot p", "one-hot q", "disjoint"]
+SHAPES = {
+    "root": [-1],
+    "chain": [-1, 0, 1, 2],
+    "fan": [-1, 0, 0, 0],
+    "binary": [-1, 0, 0, 1, 1, 2, 2],
+    "uneven": [-1, 0, 1, 0, 1, 0, 3],
+}
 
 
 def models(kind, seed):
     """Return the target's and the drafter's laws, as functions of the prefix."""
 
+    @functools.cache
     def laws(prefix):
         rng = np.random.default_rng([seed, len(prefix), *prefix])
         p, q = rng.dirichlet(np.ones(SIZE), 2)
@@ -57,42 +67,135 @@ def outcomes_cut(law, length):
     return cut
 
 
-def chain_error(kind, seed, drafts, sampled, laws=Laws, greedy_drafter=False):
+def draw_children(luck, q, count, drafting):
+    likeliest = [int(token) for token in np.argsort(-q, kind="stable")]
+    if drafting is None:
+        return likeliest[:count]
+    if drafting == "with_replacement":
+        return [luck.choose(q) for _ in range(count)]
+    fixed = likeliest[: count - 1] if drafting == "mixed" else []
+    drawn = []
+    while len(drawn + fixed) < count:
+        free = [token for token in range(SIZE) if token not in drawn + fixed]
+        drawn.append(free[luck.choose(q[free]) if q[free].any() else 0])
+    return drawn + fixed
+
+
+def tree_error(kind, seed, shape, drafting, rule, laws=Laws, drafter=draw_children, steps=1):
+    """`drafting` is what the walk is told. A wrong `drafter` does something else."""
     p, q = models(kind, seed)
+    parents = SHAPES.get(shape) if isinstance(shape, str) else shape
 
-    def step(luck):
-        text = ()
-        for _ in range(drafts):
-            text += (int(q(text).argmax()) if greedy_drafter else luck.choose(q(text)),)
-        p_rows, q_rows = ([law(text[:n]) for n in range(drafts + 1)] for law in (p, q))
-        parents = list(range(-1, drafts))
-        return laws(luck, [0, *text], parents, p_rows, q_rows if sampled else None).walk()
+    def step(luck, before):
+        texts = {0: before}
+        for node in sorted(set(parents[1:])):
+            children = [n for n, parent in enumerate(parents) if parent == node]
+            drawn = drafter(luck, q(texts[node]), len(children), drafting)
+            texts |= {n: (*texts[node], x) for n, x in zip(children, drawn, strict=True)}
+        texts = [texts[n] for n in range(len(parents))]
+        tokens = [0, *(text[-1] for text in texts[1:])]
+        rows = list(map(p, texts)), list(map(q, texts))
+        return before + laws(luck, tokens, parents, *rows, drafting, rule, len(before)).walk()
 
-    return error(outcomes(step), p, drafts + 1)
+    law = outcomes(
+        lambda luck: functools.reduce(lambda text, _: step(luck, text), range(steps), ())
+    )
+    return error(law, p, min(max(map(len, law)), 4))
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("drafts", [0, 1, 3])
-@pytest.mark.parametrize("sampled", [False, True])
-def test_chains_are_exact(kind, drafts, sampled):
-    assert max(chain_error(kind, seed, drafts, sampled) for seed in range(3)) < 1e-12
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("drafting", [None, *DRAFTINGS])
+@pytest.mark.parametrize("rule", ["token", "block"])
+def test_every_lossless_rule_is_exact(kind, shape, drafting, rule):
+    assert max(tree_error(kind, seed, shape, drafting, rule) for seed in range(2)) < 1e-12
+
+
+@pytest.mark.parametrize("drafting", [None, *DRAFTINGS])
+@pytest.mark.parametrize("rule", ["token", "block"])
+def test_two_steps_are_exact(drafting, rule):
+    assert tree_error("dense", 0, [-1, 0, 0, 1], drafting, rule, steps=2) < 1e-12
 
 
 class RedrawsFromP(Laws):
-    def residual(self, node, tau):
-        return super().residual(node, 0)
+    def residual(self, node, w, tau, begin, end):
+        return super().residual(node, w, 0, begin, end)
 
 
 class SharesOneCoin(Laws):
     def accepts(self, node, child, bound):
         return self.luck.below("shared", bound)
 
+    def stops(self, node, bound):
+        return self.luck.below("shared", bound)
+
+
+class KeysCoinsByPosition(Laws):
+    def accepts(self, node, child, bound):
+        return self.luck.below(self.offset + child, bound)
+
+    def stops(self, node, bound):
+        return self.luck.below(self.offset + node, bound)
+
+
+class RedrawsWithoutTheWeight(Laws):
+    def residual(self, node, w, tau, begin, end):
+        mass = super().residual(node, w, tau, begin, end)
+        super().residual(node, 1, tau, begin, end)
+        return mass
+
+
+class KeepsTheWeightAfterAFailure(Laws):
+    def residual(self, node, w, tau, begin, end):
+        return super().residual(node, w, tau, begin, end) and w
+
+
+class ClipsOnlyAtTheEnd(Laws):
+    """For chains: the leaf is accepted with the whole product of ratios."""
+
+    def accepts(self, node, child, bound):
+        ratios = [self.p(n, n + 1) / self.q(n, n + 1) for n in range(child)]
+        return super().accepts(node, child, math.prod(ratios))
+
+
+def takes_the_top(luck, q, count, drafting):
+    return draw_children(luck, q, count, None)
+
+
+def sorts_by_q(luck, q, count, drafting):
+    return sorted(draw_children(luck, q, count, drafting), key=lambda token: -q[token])
+
+
+def prunes_by_q(luck, q, count, drafting):
+    drawn = draw_children(luck, q, count + 1, drafting)
+    drawn.remove(min(drawn, key=lambda token: q[token]))
+    return drawn
+
+
+def never_repeats(luck, q, count, drafting):
+    return draw_children(luck, q, count, "without_replacement")
+
 
 @pytest.mark.parametrize(
-    "wrong", [{"laws": RedrawsFromP}, {"laws": SharesOneCoin}, {"greedy_drafter": True}]
+    ("shape", "drafting", "rule", "wrong"),
+    [
+        ("chain", "with_replacement", "token", {"laws": RedrawsFromP}),
+        ("chain", "with_replacement", "token", {"laws": SharesOneCoin}),
+        ("chain", "with_replacement", "block", {"laws": SharesOneCoin}),
+        ("chain", "with_replacement", "block", {"laws": RedrawsWithoutTheWeight}),
+        ("chain", "with_replacement", "block", {"laws": ClipsOnlyAtTheEnd}),
+        ([-1, 0, 1], "with_replacement", "block", {"laws": KeysCoinsByPosition, "steps": 2}),
+        ("binary", "without_replacement", "block", {"laws": KeepsTheWeightAfterAFailure}),
+        ("binary", "with_replacement", "token", {"drafter": takes_the_top}),
+        ("binary", "without_replacement", "token", {"drafter": sorts_by_q}),
+        ("binary", "without_replacement", "token", {"drafter": prunes_by_q}),
+        ("binary", "with_replacement", "token", {"drafter": never_repeats}),
+        ("binary", None, "typical", {}),
+    ],
 )
-def test_wrong_rules_are_caught(wrong):
-    assert max(chain_error("dense", seed, 3, True, **wrong) for seed in range(3)) > 0.01
+def test_wrong_rules_are_caught(shape, drafting, rule, wrong):
+    errors = (tree_error("dense", seed, shape, drafting, rule, **wrong) for seed in range(8))
+    assert any(error > 1e-4 for error in errors)
 
 
 class FixedCoin(Luck):
@@ -113,8 +216,12 @@ class FixedCoin(Luck):
         ([0.4995, 0.4995, 0, 0], [0.5, 0.5, 0, 0], 0.9999, (0,)),  # an empty residual
     ],
 )
-def test_extreme_coins(p, q, coin, emitted):
-    assert Laws(FixedCoin(coin), [0, 0], [-1, 0], [p, p], [q]).walk() == emitted
+@pytest.mark.parametrize("parents", [[-1, 0], [-1, 0, -2]], ids=["chain", "tree"])
+@pytest.mark.parametrize("rule", ["token", "block"])
+def test_extreme_coins(p, q, coin, emitted, parents, rule):
+    rows = [p] * 3, [q] * 3
+    laws = Laws(FixedCoin(coin), [0] * len(parents), parents, *rows, "with_replacement", rule)
+    assert laws.walk() == emitted
 
 
 @pytest.mark.parametrize(

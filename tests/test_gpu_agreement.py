@@ -7,27 +7,71 @@ import pytest
 import torch
 
 import oracle
-from helpers import DTYPES, chains, each_tensor, fields, run_python, schedule
-from specdec_jit import _kernels, sample, softmax, verify_chain
+from helpers import (
+    DRAFTINGS,
+    DTYPES,
+    chains,
+    each_tensor,
+    fields,
+    mixed_filters,
+    pack,
+    random_parents,
+    run_python,
+    schedule,
+    trees,
+)
+from specdec_jit import _kernels, sample, softmax, verify_chain, verify_tree
 from specdec_jit._jit import loader, spec
 
 pytestmark = pytest.mark.gpu
-SIZES = [5, 1000, 8193, 32000, 50257, 128256, 151936, 300000]
+SIZES = [7, 1000, 8193, 32000, 50257, 128256, 151936, 300000]
 
 
-def mixed_batch(batch, size, dtype, sampled):
-    arguments = chains(batch, 4, size, dtype, sampled)
-    arguments["draft_tokens"][1::4, 2] = -1
-    return arguments | {"temperature": (torch.arange(batch) % 3) * 0.55}
+# How drafts were made, the rule, and whether every extra is used.
+KINDS = [
+    ("chain", None, "token", False),
+    ("chain", "sampled", "token", False),
+    ("chain", None, "token", True),
+    ("chain", "sampled", "token", True),
+    ("chain", "sampled", "block", True),
+    ("tree", None, "token", False),
+    ("tree", None, "typical", True),
+    *(("tree", drafting, "block", False) for drafting in DRAFTINGS),
+    *(("tree", drafting, "token", True) for drafting in DRAFTINGS[1:]),
+]
+kinds = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: "-".join(map(str, kind)))
 
 
-@pytest.mark.parametrize("sampled", [False, True])
-@pytest.mark.parametrize("dtype", DTYPES)
+def mixed_batch(batch, size, dtype, kind):
+    shape, drafting, rule, extras = kind
+    if shape == "chain":
+        arguments = chains(batch, 4, size, dtype, bool(drafting))
+        arguments["draft_tokens"][1::4, 2] = -1
+    else:
+        arguments = trees(batch, random_parents(7), size, dtype, drafting)
+    arguments |= {"rule": rule, "temperature": (torch.arange(batch) % 3) * 0.55}
+    if extras:
+        mask = pack(torch.rand(batch, 1, size) < 0.9).expand(
+            -1, arguments["target_logits"].shape[1], -1
+        )
+        arguments |= mixed_filters(batch) | {
+            "token_bitmask": mask,
+            "max_tokens": torch.arange(batch) % 7,
+        }
+    return arguments
+
+
+def verify(arguments):
+    op = verify_tree if "parents" in arguments else verify_chain
+    return op(**arguments, enable_pdl=True)
+
+
+@kinds
 @pytest.mark.parametrize("size", SIZES)
-def test_the_cpu_agrees(cuda, size, dtype, sampled):
-    arguments = mixed_batch(24, size, dtype, sampled)
-    on_cpu = verify_chain(**each_tensor(arguments, torch.Tensor.cpu))
-    assert fields(verify_chain(**arguments)) == fields(on_cpu)
+def test_the_cpu_agrees(cuda, size, kind):
+    for dtype in DTYPES:
+        arguments = mixed_batch(14, size, dtype, kind)
+        assert fields(verify(arguments)) == fields(verify(each_tensor(arguments, torch.Tensor.cpu)))
 
 
 def test_the_cpu_agrees_on_the_longest_flat_rows(cuda):
@@ -35,23 +79,23 @@ def test_the_cpu_agrees_on_the_longest_flat_rows(cuda):
     assert sample(logits, seed=1).tolist() == sample(logits.cpu(), seed=1).tolist()
 
 
-@pytest.mark.parametrize("sampled", [False, True])
+@kinds
 @pytest.mark.parametrize("size", SIZES)
-def test_verification_on_every_schedule(cuda, size, sampled):
-    arguments = mixed_batch(12, size, torch.bfloat16, sampled)
-    expected = fields(verify_chain(**arguments))
-    for shape in itertools.product([1, 2, 3, 8, 16], [1, 4, 31], [1, 2, 5]):
+def test_verification_on_every_schedule(cuda, size, kind):
+    arguments = mixed_batch(12, size, torch.bfloat16, kind) | {"logprobs": kind[-1]}
+    expected = fields(verify(arguments))
+    for shape in itertools.product([1, 2, 4, 16], [1, 3, 31], [1, 2, 5]):
         with schedule("verify", *shape):
-            assert fields(verify_chain(**arguments, enable_pdl=True)) == expected, shape
+            assert fields(verify(arguments)) == expected, shape
 
 
-@pytest.mark.parametrize("sampled", [False, True])
-def test_every_batch_size_gives_a_request_the_same_tokens(cuda, sampled):
-    arguments = mixed_batch(300, 128256, torch.bfloat16, sampled)
-    tokens = verify_chain(**arguments).tokens
+@kinds
+def test_every_batch_size_gives_a_request_the_same_tokens(cuda, kind):
+    arguments = mixed_batch(200, 128256, torch.bfloat16, kind)
+    tokens = verify(arguments).tokens
     for batch in (1, 2, 7, 16, 33, 64, 130):
         last = each_tensor(arguments, lambda x, batch=batch: x[-batch:])
-        assert torch.equal(verify_chain(**last).tokens, tokens[-batch:])
+        assert torch.equal(verify(last).tokens, tokens[-batch:])
 
 
 @pytest.mark.parametrize("size", [*SIZES, 600001])
@@ -72,15 +116,11 @@ class AsAmpere(spec.Target):
 
 
 def test_the_code_for_sm_80(cuda, monkeypatch):
-    cases = [
-        mixed_batch(b, size, torch.bfloat16, q)
-        for size in SIZES
-        for b, q in ((2, True), (150, False))
-    ]
+    cases = [mixed_batch(12, size, torch.bfloat16, kind) for size in SIZES for kind in KINDS]
 
     def results():
-        verified = [verify_chain(**case, enable_pdl=True).tokens for case in cases]
-        return verified + [softmax(case["target_logits"][:2], 0.7, True) for case in cases]
+        rows = [case["target_logits"][0] for case in cases[:: len(KINDS)]]
+        return [verify(case).tokens for case in cases] + [softmax(x, 0.7, True) for x in rows]
 
     expected = results()
     target = AsAmpere(_kernels.target_of(cuda).arch)
@@ -98,7 +138,7 @@ import hashlib, torch, specdec_jit as s
 torch.manual_seed(0)
 x = torch.randn(64, 2, 131072, device="cuda").round().bfloat16()
 def run():
-    tokens = s.verify_chain(x, x[:, :1].argmax(-1), x[:, 1:], seed=7).tokens
+    tokens = s.verify_chain(x, x[:, :1].argmax(-1), x[:, 1:], seed=7, top_k=50, top_p=0.9).tokens
     return torch.cat([s.softmax(x[:, 0]).view(torch.int32), tokens], 1)
 first = run()
 assert all(torch.equal(run(), first) for _ in range(100))

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import native
-from helpers import NAN, ROOT, chains, each_tensor, environment, run_python
+from helpers import NAN, ROOT, chains, each_tensor, environment, mixed_filters, run_python
 from specdec_jit import _kernels, sample, softmax, verify_chain
 
 pytestmark = pytest.mark.gpu
@@ -71,8 +71,10 @@ def test_a_graph_outlives_larger_calls_and_other_graphs(cuda):
     assert all((tensor == 3).all() for tensor in fresh)
 
 
-def test_a_graph_reads_its_inputs_at_replay(cuda):
-    held, later = (chains(4, 3, 9000) | {"temperature": torch.rand(4).round()} for _ in range(2))
+def test_one_graph_serves_any_mix_of_settings(cuda):
+    off = {"top_k": torch.zeros(30).long(), "top_p": torch.ones(30), "min_p": torch.zeros(30)}
+    held = chains(30, 3, 9000) | off | {"temperature": torch.zeros(30)}
+    later = chains(30, 3, 9000) | mixed_filters(30)
     graph, results = capture(lambda: step(held))
     for name, tensor in later.items():
         held[name].copy_(tensor)

@@ -39,6 +39,17 @@ class Toy:
             prefixes.append(self.extend(prefixes[-1], tokens[-1]))
         return torch.stack(tokens, 1), torch.stack(prefixes, 1)
 
+    def draft_trees(self, start, parents, draw_children):
+        """The same for trees. `draw_children(logits, count, node)` gives a node's children."""
+        tokens = start.new_zeros(len(start), len(parents))
+        prefixes = start[:, None].repeat(1, len(parents))
+        for node in sorted(set(parents[1:])):
+            children = [n for n, parent in enumerate(parents) if parent == node]
+            drawn = draw_children(self.draft[prefixes[:, node]], len(children), node)
+            tokens[:, children] = drawn.long()
+            prefixes[:, children] = self.extend(prefixes[:, node, None], drawn)
+        return tokens, prefixes
+
     def joint_law(self, **settings):
         texts = torch.tensor(list(itertools.product(range(self.size), repeat=self.length)))
         laws = oracle.law(self.target, **settings)[self.prefixes(texts)[:, :-1]]

@@ -97,7 +97,7 @@ inline Tally survey(const Row& row, const uint32_t* allowed, float scale, const 
 class Passes {
  public:
   using Lanes = OneLane;
-  static constexpr bool kTakesQ = true, kExtras = true;
+  static constexpr bool kTakesQ = true, kTakesFixed = true, kExtras = true;
 
   void start(const Pass&) const {}
 

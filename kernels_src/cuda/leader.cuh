@@ -11,7 +11,7 @@ template <bool kWithQ, bool kWithExtras>
 class Leader {
  public:
   using Lanes = WarpLanes;
-  static constexpr bool kTakesQ = kWithQ, kExtras = kWithExtras;
+  static constexpr bool kTakesQ = kWithQ, kTakesFixed = !kWithQ, kExtras = kWithExtras;
 
   SPECDEC_INLINE Leader(const VerifyArgs& args, Desk<kExtras>& desk, const Team& team,
                         bool looks_ahead)
@@ -90,7 +90,7 @@ class Leader {
     order.p_max = p.max, order.p_factor = p.factor, order.q_max = q.max, order.q_factor = q.factor;
     if (!kExtras) return;
     order.floor = pass.floor, order.skip_below = pass.is_surveyed ? pass.floor : -INFINITY;
-    if (pass.kind == Pass::kResidual) order.without = pass.without;
+    if (pass.kind == Pass::kResidual) order.without = pass.without, order.entropy = pass.entropy;
     if (pass.kind == Pass::kHistogram) order.window = pass.window;
   }
 

@@ -28,6 +28,7 @@ struct alignas(16) Order {
   float floor;
   float skip_below;  // stripes whose largest logit in the last survey was lower are not read
   int round;         // of the exchange
+  bool entropy;
   const uint32_t* allowed;
   Siblings without;
   Window window;
@@ -44,6 +45,7 @@ template <>
 struct Desk<true> : Desk<false> {
   float stripe_max[kStripes];  // of p in the last survey; each reader keeps its own stripes'
   Bins bins;
+  Request request;  // the leader's, which has no registers to spare for it
 };
 
 // Passes cover the longer of the two rows.

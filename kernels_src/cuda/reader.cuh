@@ -83,7 +83,7 @@ class Reader {
   // The tile's 32 words of the bitmask, one to a lane.
   SPECDEC_INLINE uint32_t load_mask(int tile) const {
     const int word = tile * kLanes + lane_id();
-    return is_masked() && word * 32 < args_.target.first.size ? order().allowed[word] : 0;
+    return is_masked() && word * 32 < args_.target.first.size ? __ldcg(order().allowed + word) : 0;
   }
 
   SPECDEC_INLINE bool can_skip(Cursor c) const {
@@ -175,14 +175,20 @@ class Reader {
           p_part.keep(places), q_part.keep(places);
         }
       }
+      const auto add = [&](auto weight_of) {
 #pragma unroll
-      for (int i = 0; i < Half::kCount; ++i) {
-        const float logit = kExtras ? above_floor(p_part[i], o.floor) : p_part[i];
-        if constexpr (kWithQ) {
-          chains[i % 4] += residual_weight(p, logit, q, q_part[i]);
-        } else {
-          chains[i % 4] += weight(logit, p.max, p.scale) * p.factor;
+        for (int i = 0; i < Half::kCount; ++i) {
+          chains[i % 4] += weight_of(kExtras ? above_floor(p_part[i], o.floor) : p_part[i], i);
         }
+      };
+      if constexpr (kWithQ) {
+        add([&](float logit, int i) { return residual_weight(p, logit, q, q_part[i]); });
+      } else if (o.entropy) {
+        add([&](float logit, int) {
+          return entropy_term(weight(logit, p.max, p.scale) * p.factor);
+        });
+      } else {
+        add([&](float logit, int) { return weight(logit, p.max, p.scale) * p.factor; });
       }
     }
     return sum_values<4>([&](int i) { return chains[i]; });

@@ -61,18 +61,23 @@ __global__ void __maxnreg__(64) verify_kernel(const __grid_constant__ VerifyArgs
   const bool by_slot = kExtras && args.slots.data;
   const Cell setting_cell = own_setting.at(by_slot ? 0 : index);
   const NodeCells node_cells(args, index, lane_id());
-  wait_for_inputs(low_bits(setting_cell.address) | low_bits(node_cells.token.address));
+  wait_for_inputs(low_bits(setting_cell.address) | low_bits(node_cells.token.address) |
+                  low_bits(node_cells.parent.address));
   Number setting = setting_cell.load();
-  const Number token = node_cells.token.load();
+  const Number token = node_cells.token.load(), parent = node_cells.parent.load();
   let_next_kernel_start();
   const Span span = span_of<kExtras>(args, index);
   if (by_slot) setting = own_setting.at(span.slot).load();
-  if (lane_id() < args.nodes) fill_node(args, lane_id(), token, nodes[lane_id()]);
+  if (lane_id() < args.nodes)
+    fill_node(args, lane_id(), token.integer(), parent.integer(), nodes[lane_id()]);
   WarpLanes::each(args.nodes - kLanes,
                   [&](int n) { read_node(args, index, kLanes + n, nodes[kLanes + n]); });
-  const Request request(args, index, span, LaneValues{setting.real(), setting.integer()}, kExtras);
+  const Request own_request(args, index, span, LaneValues{setting.real(), setting.integer()},
+                            kExtras);
+  const Request* request = &own_request;
+  if constexpr (kExtras) WarpLanes::store(desk.request, own_request), request = &desk.request;
   Leader<kWithQ, kExtras> leader(args, desk, team, scouts == 0);
-  Verifier<Leader<kWithQ, kExtras>> verifier(args, request, leader, Scratch(nodes, args.nodes));
+  Verifier<Leader<kWithQ, kExtras>> verifier(args, *request, leader, Scratch(nodes, args.nodes));
   // Each block of a scout posts to the block of the same rank in the walker.
   const auto mailbox = [&](int scout) -> Mailbox& {
     return mailboxes[(index * scouts + scout) * team.size + team.rank];

@@ -131,6 +131,11 @@ class Argument {
     return setting;
   }
 
+  float fraction() const {
+    if (tensor_) bad_type("a number");
+    return float(bit_cast<double>(fractions().constant));
+  }
+
   Setting integers() const {
     if (tensor_) {
       if (!has_dtype(kDLInt, 32) && !has_dtype(kDLInt, 64)) bad_type("int32 or int64");

@@ -14,6 +14,21 @@ class Call {
 
   Argument next(const char* name) { return Argument(name, take(), logits); }
 
+  template <class T>
+  T next_as() {
+    return take().cast<T>();
+  }
+
+  // All that chains and trees have in common, up to the launch.
+  void read_verification(int draft_rows) {
+    read_target(next("cu_rows"));
+    read_sampling();
+    read_draft(draft_rows);
+    read_rule();
+    read_stopping();
+    read_result();
+  }
+
   void read_target(const Argument& cu_rows) {
     const Row first = logits.row();
     if (cu_rows.is_given()) {
@@ -121,7 +136,11 @@ class Call {
 
   void read_rule() {
     args.rule = Rule(next_as<int>());
-    args.has_extras |= args.rule != Rule::kToken && args.draft.first.data;
+    const Argument threshold = next("typical_threshold"), alpha = next("typical_alpha");
+    args.typical_threshold = threshold.fraction(), args.typical_alpha = alpha.fraction();
+    const bool with_q = args.draft.first.data;
+    args.has_extras |=
+        with_q ? args.rule != Rule::kToken || args.parents.data : args.rule == Rule::kTypical;
   }
 
   void launch() {
@@ -140,11 +159,6 @@ class Call {
   AnyView take() {
     TVM_FFI_ICHECK_LT(taken_, values_.size());
     return values_[taken_++];
-  }
-
-  template <class T>
-  T next_as() {
-    return take().cast<T>();
   }
 
   template <class T>
@@ -237,12 +251,30 @@ void verify_chain(PackedArgs values) {
   call.args.nodes = int(tokens.size(1)) + 1;
   call.args.tokens = tokens.ids();
   call.args.drafting = Drafting::kWithReplacement;
-  call.read_target(call.next("cu_rows"));
-  call.read_sampling();
-  call.read_draft(call.args.nodes - 1);
-  call.read_rule();
-  call.read_stopping();
-  call.read_result();
+  call.read_verification(call.args.nodes - 1);
+  call.launch();
+}
+
+void verify_tree(PackedArgs values) {
+  Call call(values, "target_logits");
+  VerifyArgs& args = call.args;
+  const Argument tokens = call.next("tokens"), parents = call.next("parents");
+  if (tokens.rank() != 2 || tokens.size(1) < 1 || tokens.size(1) > kMaxNodes) {
+    tokens.bad_shape("[B, N] with N from 1 to " + std::to_string(kMaxNodes));
+  }
+  args.requests = tokens.size(0);
+  args.nodes = int(tokens.size(1));
+  args.tokens = tokens.ids();
+  args.tokens.data += args.tokens.step;  // past the root
+  if (!parents.has_shape({args.nodes}) && !parents.has_shape({args.requests, args.nodes})) {
+    parents.bad_shape("[" + std::to_string(args.nodes) + "] or " +
+                      shape_text(tokens.tensor().shape()));
+  }
+  args.parents = parents.ids();
+  if (parents.rank() == 1) args.parents.stride = 0;
+  args.drafting = Drafting(call.next_as<int>());
+  call.read_verification(args.nodes);
+  args.out_nodes = call.next("out.nodes").output<int32_t>({args.requests, args.nodes});
   call.launch();
 }
 
@@ -260,3 +292,4 @@ void verify_chain(PackedArgs values) {
 
 SPECDEC_EXPORT(sample)
 SPECDEC_EXPORT(verify_chain)
+SPECDEC_EXPORT(verify_tree)

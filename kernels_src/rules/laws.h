@@ -8,7 +8,8 @@ namespace specdec {
 // The `Laws` of rules/walk.h. `Passes` is the backend:
 //   start(pass), finish(pass)  a pass and its tallies; what lies between costs a GPU no time
 //   Lanes                      what the walk runs on
-//   kTakesQ, kExtras           false where the code for sampled drafts, or extras, is left out
+//   kTakesQ, kTakesFixed       whether calls may come with q, and without
+//   kExtras                    whether they may use extras
 template <class Passes>
 class Laws {
  public:
@@ -25,7 +26,13 @@ class Laws {
     return kExtras ? args_.drafting : Drafting::kWithReplacement;
   }
 
-  SPECDEC_INLINE bool carries() const { return kExtras && args_.rule == Rule::kBlock; }
+  // Greedy requests have one rule. The kernels for sampled drafts leave typical acceptance out.
+  SPECDEC_INLINE Rule rule() const {
+    if (!kExtras || request_.scale == 0.f) return Rule::kToken;
+    const Rule other = Passes::kTakesQ && args_.draft.first.data ? Rule::kBlock : Rule::kTypical;
+    return args_.rule == other && (other == Rule::kBlock || Passes::kTakesFixed) ? other
+                                                                                 : Rule::kToken;
+  }
 
   // `meanwhile` is other work, for the time that the rows take.
   template <class Meanwhile>
@@ -63,7 +70,7 @@ class Laws {
     if (is_first(node, child)) return {opened.first_p, opened.first_q};
     const Pass pass = pass_over(node, Pass::kSurvey);
     const int token = tree_.nodes[child].token;
-    const uint32_t p_bits = pass.p.load(token), q_bits = pass.q.load(token);
+    const uint32_t p_bits = pass.p.load(token), q_bits = Passes::kTakesQ ? pass.q.load(token) : 0;
     return {p_of(opened, pass.p.row.decode(p_bits)), q_of(opened, pass.q.row.decode(q_bits))};
   }
 
@@ -98,6 +105,12 @@ class Laws {
     return noise(Purpose::kStop, node).coin() < bound;
   }
 
+  SPECDEC_INLINE float typical_bound(int node) {
+    Pass pass = residual_of(node, tree_.nodes[node].opened, 1.f, 0.f);
+    pass.entropy = true;
+    return fminf(args_.typical_threshold, args_.typical_alpha * power_of_two(-run(pass).mass));
+  }
+
   // Of a token under an opened node's row, before the filters. Any lane may ask for any node.
   SPECDEC_INLINE float log_probability(int node, int token) const {
     const Opened& opened = tree_.nodes[node].opened;
@@ -110,7 +123,7 @@ class Laws {
   SPECDEC_INLINE bool is_sampled() const { return Passes::kTakesQ && request_.draft_scale > 0.f; }
 
   SPECDEC_INLINE bool is_first(int node, int child) const {
-    return !kExtras || child == tree_.first_child(node);
+    return !kExtras || (is_sampled() && child == tree_.first_child(node));
   }
 
   SPECDEC_INLINE float p_of(const Opened& opened, float logit) const {
@@ -189,23 +202,25 @@ class Laws {
     const bool kept =
         logit == opened.p_max ||
         request_.filters.surely_keep(weight(logit, opened.p_max, request_.scale), opened.p_mass);
+    const bool judges = survey.with_q || rule() == Rule::kTypical;
     // Filtering only raises a kept token's probability, so a draft that passes now passes then.
-    const bool settled =
-        !survey.with_q || (!carries() && drafting() != Drafting::kMixed && opened.first_q > 0.f &&
-                           opened.first_coin * opened.first_q < 0.999f * opened.first_p);
-    if (kept && settled) return;
+    const bool passes = rule() == Rule::kToken && drafting() != Drafting::kMixed &&
+                        opened.first_q > 0.f &&
+                        opened.first_coin * opened.first_q < 0.999f * opened.first_p;
+    if (kept && (!judges || passes)) return;
 
     const Cut cut = CutFinder<Passes>(passes_, survey, {opened.p_max, opened.p_mass, kNone})
                         .find(request_.filters);
     opened.cut = cut.logit;
     opened.kept_mass = cut.mass;
-    if (survey.with_q ? cut.mass == 0.f : logit < cut.logit) {
+    const bool redraws = survey.draws && logit < cut.logit;
+    if (redraws || (judges && cut.mass == 0.f)) {
       opened.kept_mass = 1.f;
       Pass pass = residual_of(node, opened, 1.f, 0.f);
       pass.noise = survey.noise.again();
       const Tally tally = run(pass);
       opened.kept_mass = tally.mass;
-      if (!survey.with_q) opened.token = tally.token;
+      if (redraws) opened.token = tally.token;
     }
     if (survey.with_q) opened.first_p = p_of(opened, logit);
   }

@@ -102,6 +102,7 @@ struct Pass {
 
   // Not in a survey:
   float floor;       // lower logits of p count as impossible
+  bool entropy;      // kResidual without q: weigh each token by -p log2 p instead
   bool is_surveyed;  // a hint: the last survey was of this p
   Siblings without;  // kResidual only: tokens that count as impossible in both rows
   Window window;
@@ -126,10 +127,15 @@ SPECDEC_INLINE float above_floor(float logit, float floor) {
   return logit >= floor ? logit : -INFINITY;
 }
 
+SPECDEC_INLINE float entropy_term(float p) {
+  return p > FLT_MIN ? fmaxf(-p * log_of_two(p), 0.f) : 0.f;
+}
+
 // The same for one token of a pass.
 SPECDEC_INLINE float residual_weight(const Pass& pass, int token, float p_logit, float q_logit) {
   if (pass.without.hold(token)) return 0.f;
-  return residual_weight(pass.p, above_floor(p_logit, pass.floor), pass.q, q_logit);
+  const float left = residual_weight(pass.p, above_floor(p_logit, pass.floor), pass.q, q_logit);
+  return pass.entropy ? entropy_term(left) : left;
 }
 
 }  // namespace specdec

@@ -19,8 +19,6 @@ enum SettingName {
   kSettingCount
 };
 
-enum class Rule : uint8_t { kToken, kBlock };
-
 // Mirrored by specdec_jit.Finish.
 enum Finish : int { kGoesOn, kStopToken, kOutOfBudget };
 
@@ -33,17 +31,19 @@ struct VerifyArgs {
   Rows target;
   Ids cu_rows;  // if given, `target` is packed, with `packed_rows` rows in all
   int64_t packed_rows;
-  Rows draft;  // null for fixed drafts
-  Ids tokens;  // column n - 1 holds the token of node n
+  Rows draft;   // null for fixed drafts
+  Ids tokens;   // column n - 1 holds the token of node n
+  Ids parents;  // null for chains
   Drafting drafting;
   bool seed_is_shared;
-  Output<int32_t> out_tokens, out_accepted, out_status;
+  Output<int32_t> out_tokens, out_accepted, out_status, out_nodes;
   Setting settings[kSettingCount];
 
   // Everything below, and the settings from kTopK on, are "extras". The GPU has kernels without
   // them, for the calls that use none.
   bool has_extras;
   Rule rule;
+  float typical_threshold, typical_alpha;
   Ids slots;  // if given, these index the settings, `stop_tokens` and `draft`
   int64_t slot_count;
   Rows allowed;  // token bitmasks, laid out like `target`
@@ -77,25 +77,27 @@ SPECDEC_INLINE Span span_of(const VerifyArgs& args, int64_t request) {
   return {valid ? begin : 0, span.slot, valid ? int(end - begin) : 0};
 }
 
-// Where a node's inputs are. The root, and a node past the last, have none.
+// Where a node's inputs are. The root has no token, and a node past the last has nothing.
 struct NodeCells {
-  Cell token;
+  Cell token, parent;
 
   SPECDEC_INLINE NodeCells(const VerifyArgs& args, int64_t request, int n)
-      : token(args.tokens.at(request, n - 1)) {
+      : token(args.tokens.at(request, n - 1)), parent(args.parents.at(request, n)) {
     if (n == 0 || n >= args.nodes) token.address = nullptr;
+    if (!args.parents.data || n >= args.nodes) parent = {nullptr, {uint32_t(n - 1), 0, false}};
   }
 };
 
-SPECDEC_INLINE void fill_node(const VerifyArgs& args, int n, Number token_number, Node& node) {
-  const int64_t token = token_number.integer();
-  const bool valid = token >= Node::kUnused && token < args.token_limit;
-  node.token = valid ? int(token) : Node::kOutOfRange;
-  node.parent = n - 1;
+SPECDEC_INLINE void fill_node(const VerifyArgs& args, int n, int64_t token, int64_t parent,
+                              Node& node) {
+  node.token = token >= Node::kUnused && token < args.token_limit ? int(token) : Node::kOutOfRange;
+  node.parent = (n == 0 ? parent == kNone : uint64_t(parent) < n) ? int(parent) : Node::kOutOfRange;
 }
 
 SPECDEC_INLINE void read_node(const VerifyArgs& args, int64_t request, int n, Node& node) {
-  fill_node(args, n, NodeCells(args, request, n).token.load(), node);
+  const NodeCells cells(args, request, n);
+  const Number token = cells.token.load(), parent = cells.parent.load();
+  fill_node(args, n, token.integer(), parent.integer(), node);
 }
 
 SPECDEC_INLINE bool is_fraction(float value) { return value >= 0.f && value <= 1.f; }
@@ -106,15 +108,21 @@ struct Request {
   uint64_t key, offset;
   float scale;        // 0 for a greedy request
   float draft_scale;  // 0 unless the drafts were sampled and q is to be used
-  Filters filters{0, 1.f, 0.f};
-  int budget = kMaxNodes + 1;  // of tokens to emit
+  Filters filters;
+  int budget;  // of tokens to emit
   int status;
+
+  Request() = default;
 
   // `values` gives this request's `real(name)` and `integer(name)` for each setting.
   template <class Values>
   SPECDEC_INLINE Request(const VerifyArgs& args, int64_t request, Span rows, const Values& values,
                          bool with_extras)
-      : index(request), span(rows), status(rows.rows == 0 ? kBadLayout : 0) {
+      : index(request),
+        span(rows),
+        filters{0, 1.f, 0.f},
+        budget(kMaxNodes + 1),
+        status(rows.rows == 0 ? kBadLayout : 0) {
     const float temperature = values.real(kTemperature);
     const float draft_temperature = values.real(kDraftTemperature);
     key = values.integer(kSeed);

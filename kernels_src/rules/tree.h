@@ -15,6 +15,7 @@ enum Status : int {
   kBadToken = 4,
   kBadSetting = 8,
   kBadLayout = 16,
+  kBadTree = 32,
 };
 
 // What a node's own rows say. It does not depend on how the walk reached the node, so any number

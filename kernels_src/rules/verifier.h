@@ -33,10 +33,11 @@ class Verifier {
                           const Scratch& scratch)
       : args_(args),
         request_(request),
-        tree_{scratch.nodes, request.span.rows, true},
+        tree_{scratch.nodes, request.span.rows,
+              (Passes::kTakesQ && !kExtras) || !args.parents.data},
         path_(scratch.path),
         laws_(args, request, passes, tree_),
-        walk_(tree_, laws_.drafting(), path_, laws_.carries() ? scratch.stack : nullptr) {}
+        walk_(tree_, laws_.drafting(), laws_.rule(), path_, scratch.stack) {}
 
   // The node that has to be open before `advance`.
   SPECDEC_INLINE int node() const { return walk_.node; }
@@ -64,6 +65,7 @@ class Verifier {
                         : depth < emitted   ? walk_.token
                                             : -1;
       args_.out_tokens.put(index, depth, token);
+      args_.out_nodes.put(index, depth, depth <= walk_.depth ? path_[depth] : -1);
       if (kExtras && args_.out_logprobs.data) {
         args_.out_logprobs.put(index, depth,
                                token < 0 ? 0.f : laws_.log_probability(path_[depth], token));
@@ -88,10 +90,19 @@ class Verifier {
     return stop != kNone ? kStopToken : count >= request_.budget ? kOutOfBudget : kGoesOn;
   }
 
-  // Whatever follows the end of a chain is padding, and may hold anything.
   SPECDEC_INLINE int check_tree() const {
-    const int end = Lanes::first(1, tree_.size, [&](int n) { return tree_.nodes[n].token < 0; });
-    return end != kNone && tree_.nodes[end].token == Node::kOutOfRange ? kBadToken : 0;
+    const auto first = [&](auto test) {
+      return Lanes::first(0, tree_.size, [&](int n) { return test(tree_.nodes[n]); });
+    };
+    if (tree_.is_chain) {
+      // Whatever follows the end of a chain is padding, and may hold anything.
+      const int end = first([](const Node& n) { return n.token < 0; });
+      return end != kNone && tree_.nodes[end].token == Node::kOutOfRange ? kBadToken : 0;
+    }
+    const int wild = first([](const Node& n) { return n.token == Node::kOutOfRange; });
+    const int lost = first(
+        [](const Node& n) { return n.token != Node::kUnused && n.parent == Node::kOutOfRange; });
+    return (wild != kNone ? kBadToken : 0) | (lost != kNone ? kBadTree : 0);
   }
 
   const VerifyArgs& args_;

@@ -8,6 +8,7 @@
 //   q_without(node, without)         the total of q over all tokens but those of some children
 //   accepts(node, child, bound)      whether the child's own uniform coin is under the bound
 //   stops(node, bound)               whether the node's own uniform coin is
+//   typical_bound(node)              the probability that typical acceptance asks of a child
 // The tests enumerate this same code with exact laws.
 #pragma once
 
@@ -21,6 +22,12 @@ enum class Drafting : uint8_t {
   kWithReplacement,     // drawn from q one by one
   kWithoutReplacement,  // the same, but never a token twice
   kMixed,               // all but the first are fixed, and the first is drawn from the rest of q
+};
+
+enum class Rule : uint8_t {
+  kToken,    // each sampled child is decided on the spot
+  kBlock,    // its chance is carried into its subtree as a weight, and leaves are decided first
+  kTypical,  // lossy, for fixed drafts: the longest path of tokens that are likely enough
 };
 
 template <class Real>
@@ -58,11 +65,9 @@ class Walk {
   int token = kNone;  // once it has ended, the token that follows them
   int status = 0;
 
-  // `path` receives the node at each depth. With `stack`, as long as `path`, the rule is "block":
-  // a child's chance is carried into its subtree as a weight, and leaves are decided first.
-  // Without it the rule is "token": each child is decided on the spot.
-  SPECDEC_INLINE Walk(Tree<Lanes> tree, Drafting drafting, int* path, Visit<Real>* stack)
-      : tree_(tree), drafting_(drafting), path_(path), stack_(stack) {
+  // `path` receives the node at each depth. `stack` is as long, and the token rule needs none.
+  SPECDEC_INLINE Walk(Tree<Lanes> tree, Drafting drafting, Rule rule, int* path, Visit<Real>* stack)
+      : tree_(tree), drafting_(drafting), rule_(rule), path_(path), stack_(stack) {
     Lanes::store(path_[0], 0);
   }
 
@@ -72,6 +77,7 @@ class Walk {
     const Opened& opened = tree_.nodes[node].opened;
     status |= opened.status;
     if (drafting_ != Drafting::kFixed) return search(laws, opened);
+    if (rule_ == Rule::kTypical) return explore(laws, opened);
 
     // The match rule: the target draws for itself, and a draft stands if it guessed that token.
     const int child = opened.status ? kNone : tree_.child_holding(node, opened.token);
@@ -83,7 +89,7 @@ class Walk {
   static constexpr Real kExhausted = 1e-20;
 
   SPECDEC_INLINE bool search(Laws& laws, const Opened& opened) {
-    const Real w = stack_ ? weight_ : 1;
+    const Real w = rule_ == Rule::kBlock ? weight_ : 1;
     const bool drawn = opened.token != kNone;
     Visit<Real> v{w, 0, w, {w, opened.token}, node, drawn, drawn || opened.status != 0, false};
     for (;;) {
@@ -117,7 +123,7 @@ class Walk {
           v.at_fixed ? take_fixed(laws, v, child) : take_sampled(laws, v, child, q_left);
       v.tried = child;
       if (!(chance > 0)) continue;
-      if (stack_ && tree_.first_child(child) != kNone) {
+      if (rule_ == Rule::kBlock && tree_.first_child(child) != kNone) {
         Lanes::store(stack_[depth], v);
         return descend(child, lesser<Real>(chance, 1));
       }
@@ -128,7 +134,8 @@ class Walk {
   // The siblings whose tokens a sampled child cannot have been drawn as.
   SPECDEC_INLINE Siblings barred_for(int child) const {
     if (drafting_ == Drafting::kMixed) return tree_.siblings(node, child + 1, tree_.size);
-    return tree_.siblings(node, node + 1, drafting_ == Drafting::kWithoutReplacement ? child : 0);
+    return drafting_ == Drafting::kWithoutReplacement ? tree_.siblings(node, node + 1, child)
+                                                      : Siblings{};
   }
 
   // How much of q the child was drawn from, or 0 if it is fixed.
@@ -140,7 +147,8 @@ class Walk {
 
   SPECDEC_INLINE void sum(Laws& laws, Visit<Real>& v, int child) const {
     const int first_fixed = v.at_fixed ? child : kNone;
-    const Siblings fixed = tree_.siblings(node, first_fixed, first_fixed == kNone ? 0 : tree_.size);
+    const Siblings fixed =
+        first_fixed == kNone ? Siblings{} : tree_.siblings(node, child, tree_.size);
     v.rest = laws.residual(node, v.weight, v.tau, fixed);
     if (v.rest.token == kNone) v.rest.mass = 0;
     v.mass = v.rest.mass;
@@ -181,6 +189,31 @@ class Walk {
     return greater<Real>(v.weight * c.p - (apart ? 0 : v.tau * c.q), 0);
   }
 
+  // Medusa's typical acceptance. Of two paths as long, the likelier wins. Here a visit's weight is
+  // the path's probability and its mass is the bound for its children.
+  SPECDEC_INLINE bool explore(Laws& laws, const Opened& opened) {
+    if (depth > best_.depth || (depth == best_.depth && weight_ > best_.likelihood)) {
+      best_ = {node, depth, weight_};
+    }
+    const bool closed = opened.status || opened.token < 0 || tree_.first_child(node) == kNone;
+    Visit<Real> v{weight_, 0, closed ? 1 : laws.typical_bound(node), {}, node, false, closed};
+    for (;;) {
+      v.tried = v.closed ? kNone : tree_.next_child(node, v.tried);
+      if (v.tried != kNone) {
+        const Real p = laws.chance(node, v.tried).p;
+        if (!(p > v.mass)) continue;
+        Lanes::store(stack_[depth], v);
+        return descend(v.tried, v.weight * p);
+      }
+      if (depth == 0) break;
+      node = path_[--depth];
+      v = stack_[depth];
+    }
+    node = best_.node, depth = best_.depth;
+    for (int d = depth, n = node; d > 0; --d, n = tree_.nodes[n].parent) Lanes::store(path_[d], n);
+    return end(tree_.nodes[node].opened.token);
+  }
+
   SPECDEC_INLINE bool descend(int child, Real weight) {
     node = child;
     weight_ = weight;
@@ -195,9 +228,15 @@ class Walk {
 
   const Tree<Lanes> tree_;
   const Drafting drafting_;
+  const Rule rule_;
   int* const path_;
   Visit<Real>* const stack_;
   Real weight_ = 1;
+
+  struct {
+    int node, depth;
+    Real likelihood;
+  } best_{0, -1, 0};
 };
 
 }  // namespace specdec

@@ -6,26 +6,45 @@
 
 using namespace specdec;
 
-struct Laws {
-  using Real = double;
-
+struct Callbacks {
   int (*open)(int node);
   double (*p)(int node, int child);
   double (*q)(int node, int child);
-  int (*residual)(int node, double tau);
+  double (*residual)(int node, double w, double tau, int begin, int end);
+  double (*q_without)(int node, int begin, int end);
   int (*accepts)(int node, int child, double bound);
+  int (*stops)(int node, double bound);
+  double (*typical_bound)(int node);
+};
+
+// A residual's token is drawn only once the walk ends with it, which spares the enumeration.
+constexpr int kToBeDrawn = 1 << 20;
+
+struct Laws : Callbacks {
+  using Real = double;
 
   Chance<double> chance(int node, int child) const { return {p(node, child), q(node, child)}; }
+
+  Residual<double> residual(int node, double w, double tau, const Siblings& without) const {
+    const double mass = Callbacks::residual(node, w, tau, without.begin, without.end);
+    return {mass, mass > 0 ? kToBeDrawn : kNone};
+  }
+
+  double q_without(int node, const Siblings& without) const {
+    return Callbacks::q_without(node, without.begin, without.end);
+  }
 };
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
 // Returns the number of accepted drafts, and puts the final token after them in `path`.
-EXPORT int walk(Laws* laws, int size, const int* tokens, const int* parents, int sampled,
-                int* path) {
+EXPORT int walk(Laws* laws, int size, const int* tokens, const int* parents, int is_chain,
+                int drafting, int rule, int* path) {
   std::vector<Node> nodes(size);
+  std::vector<Visit<double>> stack(size);
   for (int n = 0; n < size; ++n) nodes[n] = {tokens[n], parents[n], {}};
-  Walk<cpu::OneLane, Laws> walk({nodes.data(), size}, path, sampled);
+  Walk<cpu::OneLane, Laws> walk({nodes.data(), size, bool(is_chain)}, Drafting(drafting),
+                                Rule(rule), path, stack.data());
   do {
     nodes[walk.node].opened.token = laws->open(walk.node);
   } while (walk.advance(*laws));

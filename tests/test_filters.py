@@ -1,0 +1,138 @@
+"""Top-k, top-p and min-p keep exactly the right tokens."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import oracle
+import real_logits
+from helpers import DTYPES, INF, NAN, TRIALS, P, follows, repeated
+from specdec_jit import Status, sample, verify_chain
+
+
+def is_kept(row, tokens, **settings):
+    """A draft with almost no probability under q is accepted if and only if p has any for it."""
+    q = torch.ones(len(tokens), 1, len(row) + 1)
+    q[..., -1] = 1e30
+    target = row.expand(len(tokens), 2, -1)
+    result = verify_chain(target, tokens[:, None], draft_probs=q, seed=0, **settings)
+    assert not result.status.any()
+    return result.num_accepted.bool()
+
+
+def assert_cut(row, law, **settings):
+    """Check the last token that should stay and the first that should go."""
+    kept = law > 0
+    edge = [
+        row.float().masked_fill(~kept, INF).argmin(),
+        row.float().masked_fill(kept, -INF).argmax(),
+    ]
+    assert is_kept(row, torch.stack(edge), **settings).tolist() == kept[torch.stack(edge)].tolist()
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"),
+    [
+        ({"top_p": 0.7}, [0, 1]),
+        ({"top_p": 1e-9}, [0]),
+        ({"top_p": 0}, [0]),
+        ({"top_k": 4}, [0, 1, 2, 3]),
+        ({"top_k": 2**40}, [0, 1, 2, 3]),
+        ({"top_k": 0}, [0, 1, 2, 3]),
+        ({"top_k": -1}, [0, 1, 2, 3]),
+        ({"top_k": 1}, [0]),
+        ({"top_k": 2, "top_p": 0.6}, [0]),
+        ({"min_p": 0.2}, [0, 1, 2]),
+        ({"min_p": 1}, [0]),
+    ],
+)
+def test_edges(device, settings, kept):
+    assert sample(repeated(P, 2000), seed=0, **settings).unique().tolist() == kept
+    assert is_kept(repeated(P), torch.arange(4), **settings).nonzero().flatten().tolist() == kept
+
+
+@pytest.mark.parametrize("settings", [{"top_k": 2}, {"top_p": 0.6}, {"top_k": 2, "top_p": 0.65}])
+def test_ties_at_the_cut_all_stay(device, settings):
+    logits = torch.tensor([1, 0.0, -0.0, -1]).expand(2000, 4)
+    assert sample(logits, seed=0, **settings).unique().tolist() == [0, 1, 2]
+
+
+ROWS = {
+    "normal": lambda size: torch.randn(size) * 2,
+    "far below zero": lambda size: torch.randn(size) * 3 - 100,
+    "almost flat": lambda size: torch.randn(size) * 1e-3,
+    "tied": lambda size: torch.randn(size).round(),
+    "equal": lambda size: torch.full((size,), 3.0),
+    "sorted": lambda size: torch.linspace(8, -8, size),
+    "sparse": lambda size: torch.randn(size).masked_fill(torch.arange(size) % 997 > 0, -INF),
+}
+
+
+@pytest.mark.parametrize("kind", ROWS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@given(
+    size=st.sampled_from([2, 33, 1000, 4099, 32000, 140000]),
+    top_k=st.sampled_from([0, 0, 1, 7, 50, 300, 20000]),
+    top_p=st.sampled_from([1.0, 1.0, 0.0513, 0.5017, 0.9013, 0.9991]),
+    min_p=st.sampled_from([0.0, 0.0, 0.0, 0.01, 0.4]),
+)
+def test_the_cut_is_the_oracles(device, kind, dtype, size, top_k, top_p, min_p):
+    row = ROWS[kind](size).to(dtype)
+    settings = {"temperature": 0.9, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+    # Only what is clear of rounding is checked.
+    narrow, wide = (
+        oracle.law(row, 0.9, top_k, top_p * f if top_p < 1 else 1, min_p / f) > 0
+        for f in (1 - 2e-6, 1 + 2e-6)
+    )
+    last, first_out = (
+        row.float().masked_fill(~narrow, INF).argmin(),
+        row.float().masked_fill(wide, -INF).argmax(),
+    )
+    assert is_kept(row, torch.stack([last, first_out]), **settings).tolist() == [
+        True,
+        bool(wide[first_out]),
+    ]
+    assert wide[sample(row.expand(3, -1), **settings).long()].all()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"top_k": 40}, {"top_p": 0.3}, {"min_p": 0.1}, {"top_k": 200, "top_p": 0.5}]
+)
+def test_the_law_on_a_wide_row(device, settings):
+    row = torch.randn(2100).bfloat16()
+    tokens = sample(row.expand(TRIALS if device.type == "cuda" else 10000, -1), seed=1, **settings)
+    assert follows(tokens, oracle.law(row, **settings))
+    assert not follows(tokens, (oracle.law(row, **settings) > 0).double())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"top_k": 50},
+        {"top_p": 0.9},
+        {"top_p": 0.99},
+        {"min_p": 0.05},
+        {"top_k": 40, "top_p": 0.8, "min_p": 0.02},
+    ],
+)
+def test_transformers_keeps_the_same_tokens_of_real_logits(device, settings):
+    transformers = pytest.importorskip("transformers")
+    warpers = {
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }
+    for row in real_logits.load()["target_logits"].flatten(0, 1).to(device):
+        scores = row.double()[None] / 0.8
+        for name, value in settings.items():
+            scores = warpers[name](value)(None, scores)
+        kept = scores[0] > -INF
+        assert_cut(row, kept | (row == row[kept].min()), temperature=0.8, **settings)
+
+
+@pytest.mark.parametrize("name", ["top_p", "min_p"])
+def test_bad_filters_on_the_device_are_flagged(device, name):
+    values = {name: torch.tensor([0.5, -0.1, 1.1, NAN])}
+    result = verify_chain(repeated(P, 4, 1), torch.zeros(4, 0).int(), **values)
+    assert result.status.tolist() == [0] + [Status.BAD_SETTING] * 3
