@@ -15,12 +15,18 @@ if not SOURCES.is_dir():
     SOURCES = _PACKAGE.parent / "kernels_src"
 
 
-def _module(name: str, *more_cuda: str) -> Module:
-    cuda = (f"ffi/{name}.cc", f"cuda/{name}.cu", *more_cuda)
-    return Module(name, SOURCES, (f"ffi/{name}.cc", f"cpu/{name}.cc"), cuda)
+def _module(name: str, cpu: str, *cuda: str) -> Module:
+    exports = f"ffi/{name}.cc"
+    return Module(
+        name, SOURCES, (exports, f"cpu/{cpu}.cc"), (exports, *(f"cuda/{u}.cu" for u in cuda))
+    )
 
 
-MODULES = {"softmax": _module("softmax"), "verify": _module("verify", "cuda/verify_full.cu")}
+MODULES = {
+    "chain": _module("chain", "verify", "chain", "chain_extras", "chain_extras_q"),
+    "tree": _module("tree", "verify", "tree", "tree_q"),
+    "softmax": _module("softmax", "softmax", "softmax"),
+}
 
 _loaded: dict[tuple[str, torch.device], Any] = {}
 
@@ -46,3 +52,9 @@ def kernels(module: str, argument: str, tensor: torch.Tensor) -> Any:
 def expect_tensor(argument: str, value: object) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{argument} must be a tensor, got {type(value).__name__}")
+
+
+def expect_ids(argument: str, value: torch.Tensor) -> None:
+    expect_tensor(argument, value)
+    if value.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{argument} must be int32 or int64, got {value.dtype}")

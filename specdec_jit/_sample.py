@@ -26,7 +26,7 @@ def sample(
     `verify_chain` with no drafts draws the same tokens and also reports such rows,
     log-probabilities and stops.
     """
-    module = kernels("verify", "logits", logits)
+    module = kernels("chain", "logits", logits)
     seed, offset = seed_and_offset(seed, offset, generator, temperature, logits.device)
     out = logits.new_empty(logits.shape[:1], dtype=torch.int32)
     sampling = (

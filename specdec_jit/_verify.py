@@ -84,7 +84,7 @@ def verify_chain(
         ValueError, TypeError: for a bad argument, before anything is launched. Bad values inside
             tensors set `status` instead.
     """
-    module = kernels("verify", "target_logits", target_logits)
+    module = kernels("chain", "target_logits", target_logits)
     has_q = draft_logits is not None or draft_probs is not None
     cuts = stop_tokens is not None or max_tokens is not None
     out = _result(out, target_logits, "draft_tokens", draft_tokens, False, logprobs, cuts)
@@ -150,7 +150,7 @@ def verify_tree(
     Returns:
         The result, whose `nodes` holds the accepted path.
     """
-    module = kernels("verify", "target_logits", target_logits)
+    module = kernels("tree", "target_logits", target_logits)
     has_q = draft_logits is not None or draft_probs is not None
     cuts = stop_tokens is not None or max_tokens is not None
     out = _result(out, target_logits, "tokens", tokens, True, logprobs, cuts)

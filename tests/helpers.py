@@ -79,13 +79,17 @@ def misaligned(tensor, shift=1, padding=2, fill=NAN):
 
 
 @contextlib.contextmanager
-def schedule(module, blocks=0, warps=0, teams=0):
-    functions = _kernels.kernels(module, "", torch.empty(0, device="cuda"))
-    functions.force_schedule(blocks, warps, teams)
+def schedule(blocks=0, warps=0, teams=0):
+    modules = [
+        _kernels.kernels(name, "", torch.empty(0, device="cuda")) for name in _kernels.MODULES
+    ]
+    for module in modules:
+        module.force_schedule(blocks, warps, teams)
     try:
         yield
     finally:
-        functions.force_schedule(0, 0, 0)
+        for module in modules:
+            module.force_schedule(0, 0, 0)
 
 
 def environment(**changes):

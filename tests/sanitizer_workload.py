@@ -19,10 +19,10 @@ for size, dtype in ROWS:
         if kind[1] == "mixed":
             arguments["draft_vocabulary"] = DraftVocabulary(torch.arange(size).cuda())
         for shape in SCHEDULES if size < 10000 else [SCHEDULES[turn % 4]]:
-            with schedule("verify", *shape):
+            with schedule(*shape):
                 verify(arguments)
     for shape in SCHEDULES:
-        with schedule("softmax", *shape):
+        with schedule(*shape):
             softmax(arguments["target_logits"][:, 0], arguments["temperature"], True)
 torch.cuda.synchronize()
 print("finished")

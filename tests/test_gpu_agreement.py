@@ -31,6 +31,8 @@ SIZES = [7, 1000, 8193, 32000, 50257, 128256, 151936, 300000]
 KINDS = [
     ("chain", None, "token", False),
     ("chain", "sampled", "token", False),
+    ("chain", "sampled", "block", False),
+    ("chain", None, "typical", False),
     ("chain", None, "token", True),
     ("chain", "sampled", "token", True),
     ("chain", "sampled", "block", True),
@@ -85,7 +87,7 @@ def test_verification_on_every_schedule(cuda, size, kind):
     arguments = mixed_batch(12, size, torch.bfloat16, kind) | {"logprobs": kind[-1]}
     expected = fields(verify(arguments))
     for shape in itertools.product([1, 2, 4, 16], [1, 3, 31], [1, 2, 5]):
-        with schedule("verify", *shape):
+        with schedule(*shape):
             assert fields(verify(arguments)) == expected, shape
 
 
@@ -103,7 +105,7 @@ def test_softmax_on_every_schedule(cuda, size):
     logits, temperature = torch.randn(3, size).half(), torch.tensor([1, 0, 0.3])
     expected = softmax(logits, temperature)
     for shape in itertools.product([1, 2, 3, 8, 16], [1, 5, 32]):
-        with schedule("softmax", *shape):
+        with schedule(*shape):
             assert torch.equal(softmax(logits, temperature, True), expected), shape
 
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "rules/pass.h"
+#include "rules/walk.h"
 
 namespace specdec::cpu {
 
@@ -97,7 +98,9 @@ inline Tally survey(const Row& row, const uint32_t* allowed, float scale, const 
 class Passes {
  public:
   using Lanes = OneLane;
-  static constexpr bool kTakesQ = true, kTakesFixed = true, kExtras = true;
+  static constexpr bool kTakesQ = true, kTakesFixed = true, kTakesTrees = true, kTakesChains = true,
+                        kExtras = true;
+  static constexpr Rule kRule = Rule::kToken;
 
   void start(const Pass&) const {}
 

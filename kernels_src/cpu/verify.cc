@@ -23,7 +23,8 @@ void run(const VerifyArgs& args, const Launch&) {
   const Scratch scratch(memory.data(), args.nodes);
   cpu::Passes passes;
   for (int64_t index = 0; index < args.requests; ++index) {
-    for (int n = 0; n < args.nodes; ++n) read_node(args, index, n, scratch.nodes[n]);
+    for (int n = 0; n < args.nodes; ++n)
+      read_node(args, index, n, args.parents.data, scratch.nodes[n]);
     const Span span = span_of<true>(args, index);
     const Request request(args, index, span, Values{args, span.slot}, true);
     Verifier<cpu::Passes> verifier(args, request, passes, scratch);

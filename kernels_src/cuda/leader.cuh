@@ -7,11 +7,11 @@
 namespace specdec::cuda {
 
 // The `Passes` of rules/laws.h and rules/filter.h.
-template <bool kWithQ, bool kWithExtras>
-class Leader {
+template <class Traits>
+class Leader : public Traits {
  public:
   using Lanes = WarpLanes;
-  static constexpr bool kTakesQ = kWithQ, kTakesFixed = !kWithQ, kExtras = kWithExtras;
+  static constexpr bool kWithQ = Traits::kTakesQ, kExtras = Traits::kExtras;
 
   SPECDEC_INLINE Leader(const VerifyArgs& args, Desk<kExtras>& desk, const Team& team,
                         bool looks_ahead)
@@ -38,18 +38,21 @@ class Leader {
     const int stripes = stripe_count(size_);
     summaries_ = desk_.exchange.template receive<Summary>(team_, round_++, stripes << two);
 
-    const Table<kStripes> p(summaries_, stripes);
     const float scale = pass.p.scale;
+    const auto draw = [&](const auto& table) -> Tallies {
+      const int won = table.race(scale, stripe_boosts);
+      const Candidate candidate = candidate_at(pass, won, 0);
+      const float mass = table.mass(scale);
+      return {{table.max(), mass, race_tokens(pass, table.max(), won, candidate, token_boost)}, {}};
+    };
+    if (pass.kind == Pass::kResidual) return draw(Table<kStripes, false>(summaries_, stripes));
+
+    const Table<kStripes> p(summaries_, stripes);
     if (pass.argmax)
       return {{p.max(), kExtras && scale > 0.f ? p.mass(scale) : 1.f, p.argmax()}, {}};
-    if (two) {
-      const Table<kStripes> q(summaries_ + kStripes, stripes);
-      return {{p.max(), p.mass(scale), kNone}, {q.max(), q.mass(pass.q.scale), kNone}};
-    }
-    const int won = p.race(scale, stripe_boosts);
-    const Candidate candidate = candidate_at(pass, won, 0);
-    const float mass = p.mass(scale);
-    return {{p.max(), mass, race_tokens(pass, p.max(), won, candidate, token_boost)}, {}};
+    if (!two) return draw(p);
+    const Table<kStripes> q(summaries_ + kStripes, stripes);
+    return {{p.max(), p.mass(scale), kNone}, {q.max(), q.mass(pass.q.scale), kNone}};
   }
 
   SPECDEC_INLINE void histogram(const Pass& pass) {

@@ -10,12 +10,12 @@ namespace specdec::cuda {
 // and delivery takes one store and one load. There is one sender and one receiver, which leaves
 // the box empty for the next launch.
 struct alignas(16) Mailbox {
-  static constexpr int kWords = sizeof(Opened) / 4, kCells = (kWords + 1) / 2 * 2;
   static constexpr uint64_t kFull = uint64_t(1) << 32;
 
-  uint64_t cells[kCells];
+  uint64_t cells[Opened::kAllWords + 1];
 
-  // By a whole warp.
+  // By a whole warp. Only the first `kWords` words travel.
+  template <int kWords, int kCells = (kWords + 1) / 2 * 2>
   SPECDEC_INLINE void post(const Opened& opened) {
     if (lane_id() >= kCells) return;
     const uint32_t word = reinterpret_cast<const uint32_t*>(&opened)[min(lane_id(), kWords - 1)];
@@ -24,6 +24,7 @@ struct alignas(16) Mailbox {
   }
 
   // By one lane.
+  template <int kWords, int kCells = (kWords + 1) / 2 * 2>
   SPECDEC_INLINE void collect(Opened& opened) {
     uint64_t got[kCells], marks;
     do {

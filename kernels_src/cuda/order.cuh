@@ -10,6 +10,18 @@
 
 namespace specdec::cuda {
 
+// What a kernel is built for. Code that a call cannot need costs it registers and time, even when
+// it is branched around, so each common kind of call has a kernel without it.
+enum Feature { kWithQ = 1, kExtras = 2, kTrees = 4, kBlockRule = 8 };
+
+template <int kFeatures>
+struct Traits {
+  static constexpr bool kTakesQ = kFeatures & kWithQ, kTakesFixed = !kTakesQ;
+  static constexpr bool kTakesTrees = kFeatures & kTrees, kTakesChains = !kTakesTrees;
+  static constexpr bool kExtras = kFeatures & cuda::kExtras;  // then the rule is an argument
+  static constexpr Rule kRule = kFeatures & kBlockRule ? Rule::kBlock : Rule::kToken;
+};
+
 // A `Pass` without what is the same for the whole launch.
 struct alignas(16) Order {
   const char* p;
@@ -39,13 +51,13 @@ template <bool kExtras>
 struct Desk {
   Exchange<2 * kStripes> exchange;  // the stripes of p, then those of q
   Order orders[2];                  // a reader with no stripe may lag one order behind
+  Request request;                  // for a leader that has no registers to spare for it
 };
 
 template <>
 struct Desk<true> : Desk<false> {
   float stripe_max[kStripes];  // of p in the last survey; each reader keeps its own stripes'
   Bins bins;
-  Request request;  // the leader's, which has no registers to spare for it
 };
 
 // Passes cover the longer of the two rows.

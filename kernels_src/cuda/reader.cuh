@@ -6,9 +6,11 @@
 
 namespace specdec::cuda {
 
-template <class Tile, bool kWithQ, bool kExtras>
+template <class Tile, class Traits>
 class Reader {
  public:
+  static constexpr bool kWithQ = Traits::kTakesQ, kExtras = Traits::kExtras;
+
   // `args` gives the form of the rows, and orders say where they are.
   SPECDEC_INLINE Reader(const VerifyArgs& args, Desk<kExtras>& desk, const Team& team, int warp)
       : args_(args),
@@ -22,6 +24,13 @@ class Reader {
   SPECDEC_INLINE void serve(const char* first_p) {
     Tile tile{};
     if (first_p) tile.load(p_at(first_p), first_stripe_);
+    // A warp with just that tile has time to find its maximum too. With more, it would be late to
+    // start their loads.
+    if (Tile::kTwoFit && !kWithQ && !kExtras &&
+        after({first_stripe_, false}, false).tile == kPastTheEnd) {
+      head_.max = warp_max(tile.max());
+      head_.index = first_token_at(tile, head_.max, first_stripe_);
+    }
     for (;; ++turn_) {
       block_sync();
       const Pass::Kind kind = order().kind;
@@ -103,7 +112,8 @@ class Reader {
       const float scale = in_q ? order().q_scale : order().p_scale;
       tile.settle(row_at(here));
       if (is_masked() && !in_q) tile.keep(places_allowed(mask));
-      const float max = warp_max(tile.max());
+      const bool is_head = turn_ == 0 && head_.index >= 0;
+      const float max = is_head ? head_.max : warp_max(tile.max());
       // Not earlier: a warp that waits for one load waits for all that it has in flight.
       Tile ahead;
       if constexpr (Tile::kTwoFit) {
@@ -113,9 +123,9 @@ class Reader {
       mask = load_mask(next.tile);
 
       const bool argmax = kExtras ? order().argmax : scale == 0.f;
-      Summary part{max, 0.f, 0};
+      Summary part{max, 0.f,
+                   argmax && !is_head ? first_token_at(tile, max, here.tile) : head_.index};
       if (scale > 0.f && !(kExtras && max == -INFINITY)) part.mass = weigh_tile(tile, max, scale);
-      if (argmax) part.index = first_token_at(tile, max, here.tile);
       share = here.starts_stripe() ? part : merge(share, part, scale);
       if (ends_stripe(next)) {
         if constexpr (kExtras) {
@@ -170,7 +180,7 @@ class Reader {
       if (is_masked()) p_part.keep(places_allowed(mask) >> first);
       if constexpr (kWithQ) {
         q_part.settle(q.row);
-        if (kExtras && !o.without.is_empty()) {
+        if (Traits::kTakesTrees && !o.without.is_empty()) {
           const uint32_t places = places_without(o.without, tile) >> first;
           p_part.keep(places), q_part.keep(places);
         }
@@ -219,8 +229,10 @@ class Reader {
 
   SPECDEC_INLINE void send(Cursor here, const Summary& share, bool weighs, bool argmax,
                            float boost) {
-    Summary whole = across_lanes(share, weighs, argmax);
-    if (!argmax) whole.index = here.stripe() * kLanes + fastest_lane(share.mass * boost);
+    const Summary whole = argmax
+                              ? across_lanes(share, kExtras && weighs, true)
+                              : Summary{share.max, warp_sum(share.mass),
+                                        here.stripe() * kLanes + fastest_lane(share.mass * boost)};
     desk_.exchange.broadcast(team_, kExtras ? order().round : turn_,
                              here.in_q * kStripes + here.stripe(), whole);
   }
@@ -251,6 +263,7 @@ class Reader {
   const Team team_;
   const int first_stripe_, stripe_step_;
   int turn_ = 0;
+  Summary head_{0.f, 0.f, kNone};
 };
 
 }  // namespace specdec::cuda

@@ -40,7 +40,9 @@ SPECDEC_INLINE void store_tile(const float (&values)[kLaneSize], char* out, Dtyp
       action(run * kSpan, make_float4(v[0], v[1], v[2], v[3]));
     }
   };
-  if (vectors && dtype == Dtype::kFloat32) {
+  if (vectors && dtype == Dtype::kFloat32 && (tile + 1) * kTileSize <= size) {
+    for_runs([&](int at, float4 v) { __stcs(reinterpret_cast<float4*>(wide + at), v); });
+  } else if (vectors && dtype == Dtype::kFloat32) {
     for_runs([&](int at, float4 v) {
       if (at < left) __stcs(reinterpret_cast<float4*>(wide + at), v);
     });
@@ -83,7 +85,7 @@ SPECDEC_INLINE Summary fold_table(const Summary* table, int stripes, float scale
 }
 
 template <class Tile>
-__global__ void __maxnreg__(48) softmax_kernel(const __grid_constant__ SoftmaxArgs args) {
+__global__ void __maxnreg__(56) softmax_kernel(const __grid_constant__ SoftmaxArgs args) {
   __shared__ Exchange<kWideStripes> exchange;
   extern __shared__ float4 turntables[];
   const Team team;

@@ -47,14 +47,15 @@ SPECDEC_INLINE Summary across_lanes(const Summary& share, bool weighs, bool argm
 }
 
 // A warp's view of a table of summaries. Lane l looks after stripes l, l + 32 and so on.
-template <int kCount>
+// Unless `kScaled`, all their maxima are known to be 0.
+template <int kCount, bool kScaled = true>
 class Table {
  public:
   static constexpr int kEach = kCount / kLanes;
 
   SPECDEC_INLINE Table(const Summary* summaries, int count)
       : own_(summaries + lane_id()), left_(count - lane_id()) {
-    max_ = warp_max(max_values<kEach>([&](int i) { return part(i).max; }));
+    max_ = kScaled ? warp_max(max_values<kEach>([&](int i) { return part(i).max; })) : 0.f;
   }
 
   SPECDEC_INLINE float max() const { return max_; }
@@ -109,7 +110,7 @@ class Table {
   }
 
   SPECDEC_INLINE float mass_of(int i, float scale) const {
-    return part(i).mass * partial_weight(part(i).max, max_, scale);
+    return part(i).mass * (kScaled ? partial_weight(part(i).max, max_, scale) : 1.f);
   }
 
   const Summary* own_;

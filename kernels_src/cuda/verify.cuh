@@ -25,9 +25,11 @@ struct LaneValues {
   }
 };
 
-template <bool kWithQ, bool kExtras>
-__global__ void __maxnreg__(64) verify_kernel(const __grid_constant__ VerifyArgs args,
-                                              Packing packing, int scouts, Mailbox* mailboxes) {
+template <class Traits>
+__global__ void __maxnreg__(64)
+    verify_kernel(const __grid_constant__ VerifyArgs args, Packing packing, bool looks_ahead,
+                  int scouts, Mailbox* mailboxes) {
+  constexpr bool kExtras = Traits::kExtras;
   __shared__ Desk<kExtras> desk;
   extern __shared__ Node nodes[];
   const Team team;
@@ -41,7 +43,7 @@ __global__ void __maxnreg__(64) verify_kernel(const __grid_constant__ VerifyArgs
 
   if (warp > 0) {
     const auto serve = [&](auto tile) {
-      Reader<decltype(tile), kWithQ, kExtras> reader(args, desk, team, warp);
+      Reader<decltype(tile), Traits> reader(args, desk, team, warp);
       wait_for_inputs(low_bits(home_row));
       let_next_kernel_start();
       if (args.cu_rows.data) {
@@ -60,7 +62,7 @@ __global__ void __maxnreg__(64) verify_kernel(const __grid_constant__ VerifyArgs
   const Setting own_setting = args.settings[min(lane_id(), kExtras ? kSettingCount - 1 : kOffset)];
   const bool by_slot = kExtras && args.slots.data;
   const Cell setting_cell = own_setting.at(by_slot ? 0 : index);
-  const NodeCells node_cells(args, index, lane_id());
+  const NodeCells node_cells(args, index, lane_id(), Traits::kTakesTrees);
   wait_for_inputs(low_bits(setting_cell.address) | low_bits(node_cells.token.address) |
                   low_bits(node_cells.parent.address));
   Number setting = setting_cell.load();
@@ -70,14 +72,19 @@ __global__ void __maxnreg__(64) verify_kernel(const __grid_constant__ VerifyArgs
   if (by_slot) setting = own_setting.at(span.slot).load();
   if (lane_id() < args.nodes)
     fill_node(args, lane_id(), token.integer(), parent.integer(), nodes[lane_id()]);
-  WarpLanes::each(args.nodes - kLanes,
-                  [&](int n) { read_node(args, index, kLanes + n, nodes[kLanes + n]); });
+  WarpLanes::each(args.nodes - kLanes, [&](int n) {
+    read_node(args, index, kLanes + n, Traits::kTakesTrees, nodes[kLanes + n]);
+  });
   const Request own_request(args, index, span, LaneValues{setting.real(), setting.integer()},
                             kExtras);
   const Request* request = &own_request;
-  if constexpr (kExtras) WarpLanes::store(desk.request, own_request), request = &desk.request;
-  Leader<kWithQ, kExtras> leader(args, desk, team, scouts == 0);
-  Verifier<Leader<kWithQ, kExtras>> verifier(args, *request, leader, Scratch(nodes, args.nodes));
+  if (kExtras || Traits::kTakesQ)
+    WarpLanes::store(desk.request, own_request), request = &desk.request;
+  Leader<Traits> leader(args, desk, team, looks_ahead);
+  Verifier<Leader<Traits>> verifier(args, *request, leader, Scratch(nodes, args.nodes));
+  constexpr int kWords = kExtras           ? Opened::kAllWords
+                         : Traits::kTakesQ ? Opened::kSampledWords
+                                           : Opened::kFixedWords;
   // Each block of a scout posts to the block of the same rank in the walker.
   const auto mailbox = [&](int scout) -> Mailbox& {
     return mailboxes[(index * scouts + scout) * team.size + team.rank];
@@ -85,11 +92,13 @@ __global__ void __maxnreg__(64) verify_kernel(const __grid_constant__ VerifyArgs
   for (int node = home;; node = verifier.node()) {
     if (node == home || node > scouts) verifier.open(node);
     if (home > 0) {
-      mailbox(role).post(nodes[home].opened);
+      mailbox(role).template post<kWords>(nodes[home].opened);
       break;
     }
     if (node == 0) {
-      WarpLanes::each(scouts, [&](int scout) { mailbox(scout).collect(nodes[scout + 1].opened); });
+      WarpLanes::each(scouts, [&](int scout) {
+        mailbox(scout).template collect<kWords>(nodes[scout + 1].opened);
+      });
     }
     if (!verifier.advance()) break;
   }

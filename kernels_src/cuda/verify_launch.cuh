@@ -23,16 +23,23 @@ inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity
   const int64_t node_bytes = int64_t(p.size) * p.width() + int64_t(q.size) * q.width();
   const int64_t affordable =
       capacity.processors * kScoutBytesPerProcessor / (args.requests * node_bytes);
-  s.teams = std::clamp<int64_t>(s.teams ? s.teams : affordable, 1, args.nodes);
+  // Most of a tree's nodes are off the path, so scouts for only some of them gain nothing.
+  const bool futile = args.parents.data && affordable < args.nodes;
+  s.teams = std::clamp<int64_t>(s.teams ? s.teams : futile ? 1 : affordable, 1, args.nodes);
 
   // As many readers to a row as keeps every team resident, but enough for a quick step in any case:
-  // the last requests of a batch walk alone.
-  const int stripes = stripe_count(p.size);
-  const int64_t room = capacity.processors * capacity.warps / (args.requests * s.teams);
+  // the last requests of a batch walk alone. Extras mean more steps and more messages, which
+  // favours more readers in fewer blocks.
+  const int stripes = stripe_count(args.token_limit), block_readers = args.has_extras ? 8 : 4;
+  int64_t room = capacity.processors * capacity.warps / (args.requests * s.teams);
+  if (!args.has_extras) room -= room / (block_readers + 1);
   int readers = stripes;
-  for (int halvings = 0; halvings < 2 && readers > room; ++halvings)
+  for (int halvings = 0; halvings < 2 && readers > room; ++halvings) {
     readers = divide_up(readers, 2);
-  if (!s.blocks) s.blocks = divide_up(readers, 4);
+  }
+  if (!s.blocks)
+    s.blocks =
+        std::min<int>(divide_up(readers, block_readers), args.has_extras && s.teams > 1 ? 8 : 16);
   const int wanted = s.blocks, most = std::min(capacity.team_blocks, stripes);
   for (s.blocks = 1; s.blocks < wanted && 2 * s.blocks <= most;) s.blocks *= 2;
   if (!s.warps) s.warps = divide_up(readers, s.blocks);
@@ -43,19 +50,25 @@ inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity
   return s;
 }
 
-template <bool kWithQ, bool kExtras>
+template <int kFeatures>
 void launch_verify(const VerifyArgs& args, const Launch& launch) {
-  static Kernel kernel(verify_kernel<kWithQ, kExtras>);
+  static Kernel kernel(verify_kernel<Traits<kFeatures>>);
   const OnDevice on_device(launch.device);
   const Capacity capacity = kernel.capacity(launch.device);
   const Schedule s = choose_schedule(args, capacity, launch.schedule);
+  // While all teams decide at the same time, memory is idle. With more teams than fit, it is not.
+  const bool looks_ahead =
+      s.teams == 1 && args.requests * s.blocks * s.warps <= capacity.processors * capacity.warps;
   const auto stream = static_cast<cudaStream_t>(launch.stream);
   void* workspace = s.teams > 1 ? Workspaces::get(launch.device, stream) : nullptr;
   kernel.launch(launch, capacity, args.requests * s.teams, s.blocks, s.warps + 1,
-                Scratch::bytes(args), args, packing_of(args), s.teams - 1,
+                Scratch::bytes(args), args, packing_of(args), looks_ahead, s.teams - 1,
                 static_cast<Mailbox*>(workspace));
 }
 
-extern template void launch_verify<true, true>(const VerifyArgs&, const Launch&);
+// The larger kernels are in translation units of their own, so that they compile side by side.
+extern template void launch_verify<kExtras>(const VerifyArgs&, const Launch&);
+extern template void launch_verify<kWithQ | kExtras>(const VerifyArgs&, const Launch&);
+extern template void launch_verify<kTrees | kWithQ | kExtras>(const VerifyArgs&, const Launch&);
 
 }  // namespace specdec::cuda

@@ -9,7 +9,8 @@ namespace specdec {
 //   start(pass), finish(pass)  a pass and its tallies; what lies between costs a GPU no time
 //   Lanes                      what the walk runs on
 //   kTakesQ, kTakesFixed       whether calls may come with q, and without
-//   kExtras                    whether they may use extras
+//   kTakesTrees, kTakesChains  likewise
+//   kExtras                    whether they may use extras; if not, kRule is their rule
 template <class Passes>
 class Laws {
  public:
@@ -23,12 +24,13 @@ class Laws {
 
   SPECDEC_INLINE Drafting drafting() const {
     if (!is_sampled()) return Drafting::kFixed;
-    return kExtras ? args_.drafting : Drafting::kWithReplacement;
+    return Passes::kTakesTrees ? args_.drafting : Drafting::kWithReplacement;
   }
 
   // Greedy requests have one rule. The kernels for sampled drafts leave typical acceptance out.
   SPECDEC_INLINE Rule rule() const {
-    if (!kExtras || request_.scale == 0.f) return Rule::kToken;
+    if (!kExtras) return Passes::kRule;
+    if (request_.scale == 0.f) return Rule::kToken;
     const Rule other = Passes::kTakesQ && args_.draft.first.data ? Rule::kBlock : Rule::kTypical;
     return args_.rule == other && (other == Rule::kBlock || Passes::kTakesFixed) ? other
                                                                                  : Rule::kToken;
@@ -52,7 +54,7 @@ class Laws {
     surveyed_ = node;
     if (!is_finite(p.max)) return {kBadTarget, 0};
 
-    Opened opened{0, p.token, p.max, p.mass, -INFINITY, p.mass, q.max, q.mass, 0, 0, coin};
+    Opened opened{0, p.token, p.max, p.mass, q.max, q.mass, 0, 0, coin, -INFINITY, p.mass};
     const float p_logit = pass.p.row.decode(p_bits);
     if (pass.with_q) {
       if (!is_finite(q.max)) opened.status = kBadDraft;
@@ -76,7 +78,7 @@ class Laws {
 
   SPECDEC_INLINE Residual<float> residual(int node, float w, float tau, const Siblings& without) {
     Pass pass = residual_of(node, tree_.nodes[node].opened, w, tau);
-    if (kExtras) pass.without = without;
+    if (Passes::kTakesTrees) pass.without = without;
     const Tally tally = run(pass);
     return {tally.mass, tally.token};
   }
@@ -123,12 +125,17 @@ class Laws {
   SPECDEC_INLINE bool is_sampled() const { return Passes::kTakesQ && request_.draft_scale > 0.f; }
 
   SPECDEC_INLINE bool is_first(int node, int child) const {
-    return !kExtras || (is_sampled() && child == tree_.first_child(node));
+    if (Passes::kTakesFixed && !is_sampled()) return false;
+    return !Passes::kTakesTrees || child == tree_.first_child(node);
+  }
+
+  SPECDEC_INLINE static float kept_mass(const Opened& opened) {
+    return kExtras ? opened.kept_mass : opened.p_mass;
   }
 
   SPECDEC_INLINE float p_of(const Opened& opened, float logit) const {
     if (kExtras) logit = above_floor(logit, opened.cut);
-    return weight(logit, opened.p_max, request_.scale) * reciprocal(opened.kept_mass);
+    return weight(logit, opened.p_max, request_.scale) * reciprocal(kept_mass(opened));
   }
 
   SPECDEC_INLINE float q_of(const Opened& opened, float logit) const {
@@ -185,7 +192,7 @@ class Laws {
   SPECDEC_INLINE Pass residual_of(int node, const Opened& opened, float w, float tau) const {
     Pass pass = pass_over(node, Pass::kResidual);
     pass.p.max = opened.p_max;
-    pass.p.factor = w * reciprocal(opened.kept_mass);
+    pass.p.factor = w * reciprocal(kept_mass(opened));
     pass.with_q = tau != 0.f;  // otherwise the row may be broken
     pass.q.max = pass.with_q ? opened.q_max : 0.f;
     pass.q.factor = pass.with_q ? tau * reciprocal(opened.q_mass) : 0.f;

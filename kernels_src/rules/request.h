@@ -35,6 +35,7 @@ struct VerifyArgs {
   Ids tokens;   // column n - 1 holds the token of node n
   Ids parents;  // null for chains
   Drafting drafting;
+  Rule rule;
   bool seed_is_shared;
   Output<int32_t> out_tokens, out_accepted, out_status, out_nodes;
   Setting settings[kSettingCount];
@@ -42,7 +43,6 @@ struct VerifyArgs {
   // Everything below, and the settings from kTopK on, are "extras". The GPU has kernels without
   // them, for the calls that use none.
   bool has_extras;
-  Rule rule;
   float typical_threshold, typical_alpha;
   Ids slots;  // if given, these index the settings, `stop_tokens` and `draft`
   int64_t slot_count;
@@ -81,10 +81,10 @@ SPECDEC_INLINE Span span_of(const VerifyArgs& args, int64_t request) {
 struct NodeCells {
   Cell token, parent;
 
-  SPECDEC_INLINE NodeCells(const VerifyArgs& args, int64_t request, int n)
+  SPECDEC_INLINE NodeCells(const VerifyArgs& args, int64_t request, int n, bool is_tree)
       : token(args.tokens.at(request, n - 1)), parent(args.parents.at(request, n)) {
     if (n == 0 || n >= args.nodes) token.address = nullptr;
-    if (!args.parents.data || n >= args.nodes) parent = {nullptr, {uint32_t(n - 1), 0, false}};
+    if (!is_tree || n >= args.nodes) parent = {nullptr, {uint32_t(n - 1), 0, false}};
   }
 };
 
@@ -94,8 +94,9 @@ SPECDEC_INLINE void fill_node(const VerifyArgs& args, int n, int64_t token, int6
   node.parent = (n == 0 ? parent == kNone : uint64_t(parent) < n) ? int(parent) : Node::kOutOfRange;
 }
 
-SPECDEC_INLINE void read_node(const VerifyArgs& args, int64_t request, int n, Node& node) {
-  const NodeCells cells(args, request, n);
+SPECDEC_INLINE void read_node(const VerifyArgs& args, int64_t request, int n, bool is_tree,
+                              Node& node) {
+  const NodeCells cells(args, request, n, is_tree);
   const Number token = cells.token.load(), parent = cells.parent.load();
   fill_node(args, n, token.integer(), parent.integer(), node);
 }

@@ -26,11 +26,16 @@ struct Opened {
   int status;
   int token;  // a draw from p, or kNone if the node has sampled children to try first
   float p_max, p_mass;
-  float cut, kept_mass;  // the filters keep the logits from `cut` up
   float q_max, q_mass;
   float first_p, first_q;  // the two probabilities of the first child's token
   float first_coin;
+  float cut, kept_mass;  // the filters keep the logits from `cut` up
+
+  // How many of those fields a walk reads: with fixed drafts, with sampled ones, and with extras.
+  static constexpr int kFixedWords = 2, kSampledWords = 9, kAllWords = 11;
 };
+
+static_assert(sizeof(Opened) == 4 * Opened::kAllWords);
 
 struct Node {
   static constexpr int kUnused = -1, kOutOfRange = -2;

@@ -34,7 +34,7 @@ class Verifier {
       : args_(args),
         request_(request),
         tree_{scratch.nodes, request.span.rows,
-              (Passes::kTakesQ && !kExtras) || !args.parents.data},
+              Passes::kTakesChains && (!Passes::kTakesTrees || !args.parents.data)},
         path_(scratch.path),
         laws_(args, request, passes, tree_),
         walk_(tree_, laws_.drafting(), laws_.rule(), path_, scratch.stack) {}
@@ -60,20 +60,20 @@ class Verifier {
   SPECDEC_INLINE void write() const {
     const int64_t index = request_.index;
     const int emitted = walk_.depth + (!kExtras || walk_.token != Opened::kFinished);
+    const int last = emitted > walk_.depth ? walk_.token : tree_.nodes[walk_.node].token;
+    const Finish finish = finish_after(last, emitted);
     Lanes::each(args_.nodes, [&](int depth) {
       const int token = depth < walk_.depth ? tree_.nodes[path_[depth + 1]].token
                         : depth < emitted   ? walk_.token
                                             : -1;
       args_.out_tokens.put(index, depth, token);
-      args_.out_nodes.put(index, depth, depth <= walk_.depth ? path_[depth] : -1);
+      if (!tree_.is_chain)
+        args_.out_nodes.put(index, depth, depth <= walk_.depth ? path_[depth] : -1);
       if (kExtras && args_.out_logprobs.data) {
         args_.out_logprobs.put(index, depth,
                                token < 0 ? 0.f : laws_.log_probability(path_[depth], token));
       }
-    });
-    const int last = emitted > walk_.depth ? walk_.token : tree_.nodes[walk_.node].token;
-    const Finish finish = finish_after(last, emitted);
-    Lanes::each(1, [&](int) {
+      if (depth > 0) return;
       args_.out_accepted.put(index, 0, walk_.depth);
       args_.out_status.put(index, 0, request_.status | walk_.status | tree_status_);
       if (kExtras) args_.out_emitted.put(index, 0, emitted), args_.out_finish.put(index, 0, finish);

@@ -1,9 +1,11 @@
+// The arguments that all verifications share.
+#pragma once
+
 #include <vector>
 
 #include "ffi/launch.h"
 
 namespace specdec {
-namespace {
 
 using tvm::ffi::PackedArgs;
 
@@ -139,8 +141,7 @@ class Call {
     const Argument threshold = next("typical_threshold"), alpha = next("typical_alpha");
     args.typical_threshold = threshold.fraction(), args.typical_alpha = alpha.fraction();
     const bool with_q = args.draft.first.data;
-    args.has_extras |=
-        with_q ? args.rule != Rule::kToken || args.parents.data : args.rule == Rule::kTypical;
+    args.has_extras |= with_q ? args.parents.data != nullptr : args.rule == Rule::kTypical;
   }
 
   void launch() {
@@ -230,55 +231,6 @@ class Call {
   VerifyArgs args{};
 };
 
-void sample(PackedArgs values) {
-  Call call(values, "logits");
-  if (call.logits.rank() != 2) call.logits.bad_shape("[B, V]");
-  call.args.requests = call.logits.size(0);
-  call.args.nodes = 1;
-  call.set_target(call.logits.row());
-  call.read_sampling();
-  call.args.out_tokens = call.next("out").output<int32_t>({call.args.requests});
-  call.launch();
-}
-
-void verify_chain(PackedArgs values) {
-  Call call(values, "target_logits");
-  const Argument tokens = call.next("draft_tokens");
-  if (tokens.rank() != 2 || tokens.size(1) >= kMaxNodes) {
-    tokens.bad_shape("[B, K] with K at most " + std::to_string(kMaxNodes - 1));
-  }
-  call.args.requests = tokens.size(0);
-  call.args.nodes = int(tokens.size(1)) + 1;
-  call.args.tokens = tokens.ids();
-  call.args.drafting = Drafting::kWithReplacement;
-  call.read_verification(call.args.nodes - 1);
-  call.launch();
-}
-
-void verify_tree(PackedArgs values) {
-  Call call(values, "target_logits");
-  VerifyArgs& args = call.args;
-  const Argument tokens = call.next("tokens"), parents = call.next("parents");
-  if (tokens.rank() != 2 || tokens.size(1) < 1 || tokens.size(1) > kMaxNodes) {
-    tokens.bad_shape("[B, N] with N from 1 to " + std::to_string(kMaxNodes));
-  }
-  args.requests = tokens.size(0);
-  args.nodes = int(tokens.size(1));
-  args.tokens = tokens.ids();
-  args.tokens.data += args.tokens.step;  // past the root
-  if (!parents.has_shape({args.nodes}) && !parents.has_shape({args.requests, args.nodes})) {
-    parents.bad_shape("[" + std::to_string(args.nodes) + "] or " +
-                      shape_text(tokens.tensor().shape()));
-  }
-  args.parents = parents.ids();
-  if (parents.rank() == 1) args.parents.stride = 0;
-  args.drafting = Drafting(call.next_as<int>());
-  call.read_verification(args.nodes);
-  args.out_nodes = call.next("out.nodes").output<int32_t>({args.requests, args.nodes});
-  call.launch();
-}
-
-}  // namespace
 }  // namespace specdec
 
 // Exports a function that takes its arguments as one list.
@@ -289,7 +241,3 @@ void verify_tree(PackedArgs values) {
     specdec::name({reinterpret_cast<const tvm::ffi::AnyView*>(values), count});      \
     TVM_FFI_SAFE_CALL_END();                                                         \
   }
-
-SPECDEC_EXPORT(sample)
-SPECDEC_EXPORT(verify_chain)
-SPECDEC_EXPORT(verify_tree)
