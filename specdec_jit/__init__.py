@@ -1,24 +1,37 @@
 """Exact, single-launch verification of speculative drafts.
 
-The names below are the whole public API. Modules that start with an underscore are private.
+The names below and those of `specdec_jit.compat` are the whole public API. Modules that start with
+an underscore are private.
 """
 
+from ._children import draw_children
 from ._jit.errors import BuildError
 from ._result import Finish, Status, VerifyResult
 from ._sample import sample
 from ._softmax import softmax
+from ._tree_shapes import parents_from_choices, parents_from_links, parents_from_paths
+from ._tree_step import Compaction, compaction, extract_draft_tokens, tree_mask, tree_positions
 from ._verify import verify_chain, verify_tree
 from ._vocabulary import DraftVocabulary
 
 __version__ = "0.1.0"
 __all__ = [
     "BuildError",
+    "Compaction",
     "DraftVocabulary",
     "Finish",
     "Status",
     "VerifyResult",
+    "compaction",
+    "draw_children",
+    "extract_draft_tokens",
+    "parents_from_choices",
+    "parents_from_links",
+    "parents_from_paths",
     "sample",
     "softmax",
+    "tree_mask",
+    "tree_positions",
     "verify_chain",
     "verify_tree",
 ]

@@ -25,6 +25,8 @@ def _module(name: str, cpu: str, *cuda: str) -> Module:
 MODULES = {
     "chain": _module("chain", "verify", "chain", "chain_extras", "chain_extras_q"),
     "tree": _module("tree", "verify", "tree", "tree_q"),
+    "children": _module("children", "verify", "children"),
+    "steps": _module("steps", "steps", "steps"),
     "softmax": _module("softmax", "softmax", "softmax"),
 }
 

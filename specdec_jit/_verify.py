@@ -8,7 +8,7 @@ from ._seeds import Floats, Ints, as_int64, seed_and_offset
 from ._vocabulary import DraftVocabulary, places_of
 
 _RULES = ("token", "block", "typical")
-DRAFTINGS = ("with_replacement", "without_replacement", "mixed")
+_DRAFTINGS = ("with_replacement", "without_replacement", "mixed")
 
 
 def verify_chain(
@@ -156,7 +156,7 @@ def verify_tree(
     out = _result(out, target_logits, "tokens", tokens, True, logprobs, cuts)
     seed, offset = seed_and_offset(seed, offset, generator, temperature, target_logits.device)
     module.verify_tree(
-        *(target_logits, tokens, parents, _drafting(drafting, has_q), cu_rows),
+        *(target_logits, tokens, parents, None, _drafting(drafting, has_q), cu_rows),
         *(slots, temperature, as_int64("top_k", top_k), top_p, min_p, seed, offset, token_bitmask),
         *(draft_logits, draft_probs, draft_temperature, *places_of(draft_vocabulary)),
         *(_rule(rule, has_q), typical_threshold, typical_alpha, stop_tokens),
@@ -166,6 +166,26 @@ def verify_tree(
         *(out.nodes, bool(enable_pdl)),
     )
     return out
+
+
+def verify_longest_match(
+    logits: torch.Tensor,
+    tokens: torch.Tensor,
+    parents: torch.Tensor,
+    ranks: torch.Tensor,
+    cu_rows: torch.Tensor,
+    randomness: tuple[Floats, Ints, Ints],
+    out: VerifyResult,
+) -> None:
+    """The match rule for trees whose siblings may repeat: of the longest paths, the lowest rank."""
+    temperature, seed, offset = randomness
+    kernels("tree", "logits", logits).verify_tree(
+        *(logits, tokens, parents, ranks, 0, cu_rows),
+        *(None, temperature, 0, 1.0, 0.0, seed, offset, None),
+        *(None, None, None, None, 0),
+        *(len(_RULES), 0.0, 0.0, None, None),
+        *(out.tokens, out.num_accepted, out.status, False, None, None, None, out.nodes, False),
+    )
 
 
 def _rule(rule: str, has_q: bool) -> int:
@@ -181,9 +201,13 @@ def _drafting(drafting: str | None, has_q: bool) -> int:
         if drafting is not None:
             raise ValueError("drafting applies only to draft_logits or draft_probs")
         return 0
-    if drafting not in DRAFTINGS:
-        raise ValueError(f"drafting must be one of {DRAFTINGS}, got {drafting!r}")
-    return 1 + DRAFTINGS.index(drafting)
+    return drafting_code(drafting)
+
+
+def drafting_code(drafting: str | None) -> int:
+    if drafting not in _DRAFTINGS:
+        raise ValueError(f"drafting must be one of {_DRAFTINGS}, got {drafting!r}")
+    return 1 + _DRAFTINGS.index(drafting)
 
 
 def _result(

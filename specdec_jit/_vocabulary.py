@@ -2,7 +2,7 @@
 
 import torch
 
-from ._kernels import expect_tensor
+from ._kernels import expect_ids
 
 _MAX_VOCABULARY = 2**22
 
@@ -19,9 +19,7 @@ class DraftVocabulary:
     """
 
     def __init__(self, draft_to_target: torch.Tensor) -> None:
-        expect_tensor("draft_to_target", draft_to_target)
-        if draft_to_target.dtype not in (torch.int32, torch.int64):
-            raise TypeError(f"draft_to_target must be int32 or int64, got {draft_to_target.dtype}")
+        expect_ids("draft_to_target", draft_to_target)
         if draft_to_target.dim() != 1 or len(draft_to_target) == 0:
             shape = list(draft_to_target.shape)
             raise ValueError(f"draft_to_target must have shape [V] with V at least 1, got {shape}")

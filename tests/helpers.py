@@ -163,3 +163,25 @@ def trees(batch, parents, size, dtype=torch.float32, drafting=None):
         "draft_logits": draft if drafting else None,
         "drafting": drafting,
     }
+
+
+def paths_of(parents, width):
+    """TensorRT-LLM's form of a tree: a row for each leaf, shuffled among unused rows."""
+    parents = parents.tolist()
+    rows = torch.full((len(parents), width), -1, dtype=torch.int32)
+    for node in set(range(len(parents))) - set(parents):
+        path = [node]
+        while path[0]:
+            path.insert(0, parents[path[0]])
+        rows[node, : len(path)] = torch.tensor(path)
+    return rows[torch.randperm(len(rows))]
+
+
+def links_of(parents):
+    """SGLang's form: each node's first child and next sibling."""
+    parents = parents.tolist()
+
+    def after(node, parent):
+        return next((n for n in range(node + 1, len(parents)) if parents[n] == parent), -1)
+
+    return torch.tensor([[after(n, n), after(n, p)] for n, p in enumerate(parents)]).T

@@ -3,8 +3,19 @@
 import torch
 
 from helpers import NAN, each_tensor, schedule
-from specdec_jit import DraftVocabulary, softmax
+from specdec_jit import (
+    DraftVocabulary,
+    compaction,
+    draw_children,
+    extract_draft_tokens,
+    softmax,
+    tree_mask,
+    tree_positions,
+)
+from specdec_jit.compat.tensorrt_llm import eagle_sample_and_accept_draft_tokens
 from test_gpu_agreement import KINDS, mixed_batch, verify
+from test_tensorrt_llm import example
+from test_tree_step import extraction
 
 SCHEDULES = [(0, 0, 0), (1, 8, 3), (4, 2, 1), (16, 2, 2)]
 ROWS = [(7, torch.float32), (5003, torch.bfloat16), (9000, torch.float16), (135000, torch.bfloat16)]
@@ -24,5 +35,16 @@ for size, dtype in ROWS:
     for shape in SCHEDULES:
         with schedule(*shape):
             softmax(arguments["target_logits"][:, 0], arguments["temperature"], True)
+            draw_children(arguments["target_logits"], torch.arange(7).cuda(), 3, drafting="mixed")
+with torch.device("cuda"):
+    parents = torch.tensor([[-1, 0, 0, 1, 77]])
+    (
+        tree_mask(parents),
+        tree_mask(parents, packed=True),
+        tree_positions(parents),
+        compaction(parents),
+    )
+    extract_draft_tokens(**extraction())
+    eagle_sample_and_accept_draft_tokens(*example())
 torch.cuda.synchronize()
 print("finished")

@@ -21,6 +21,9 @@ for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
             assert torch.allclose(s.softmax(x).sum(-1), torch.tensor(1.0))
             tokens = x[:, :-1].argmax(-1)
             assert (s.verify_chain(x, tokens, x[:, :-1]).num_accepted == drafts).all()
+    parents = torch.arange(-1, drafts, device=device)
+    assert s.verify_tree(x, x[..., 0].long() * 0, parents).status.sum() == 0
+    assert s.draw_children(x, parents + 1, 2).min() >= 0 and s.tree_mask(parents).any()
 print(s.__file__)
 """
 

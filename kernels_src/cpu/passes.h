@@ -20,6 +20,13 @@ struct OneLane {
     for (int i = 0; i < count; ++i) action(i);
   }
 
+  template <class Value>
+  static int64_t sum(int count, Value value) {
+    int64_t total = 0;
+    each(count, [&](int i) { total += value(i); });
+    return total;
+  }
+
   template <class T>
   static void store(T& place, const T& value) {
     place = value;
@@ -85,12 +92,13 @@ Tally weigh(int size, float max, const Noise* noise, Weight weight_of) {
 }
 
 // Without noise, the token is the argmax.
-inline Tally survey(const Row& row, const uint32_t* allowed, float scale, const Noise* noise) {
-  const Term term{row, scale, 0.f, 0.f, allowed, {}};
-  const Tally top = argmax(row.size, [&](int token) { return term.logit(token); });
-  if (scale == 0.f || !is_finite(top.max)) return top;
-  const Tally tally = weigh(row.size, top.max, noise,
-                            [&](int token) { return weight(term.logit(token), top.max, scale); });
+inline Tally survey(Term term, const Siblings& without, const Noise* noise) {
+  term.places = {};
+  const auto logit = [&](int token) { return without.hold(token) ? -INFINITY : term.logit(token); };
+  const Tally top = argmax(term.row.size, logit);
+  if (term.scale == 0.f || !is_finite(top.max)) return top;
+  const Tally tally = weigh(term.row.size, top.max, noise,
+                            [&](int token) { return weight(logit(token), top.max, term.scale); });
   return {top.max, tally.mass, noise ? tally.token : top.token};
 }
 
@@ -108,9 +116,8 @@ class Passes {
     const Term &p = pass.p, &q = pass.q;
     const Noise* noise = pass.draws ? &pass.noise : nullptr;
     if (pass.kind == Pass::kSurvey) {
-      Tallies tallies{survey(p.row, p.allowed, p.scale, noise), {}};
-      if (pass.with_q)
-        tallies.p.token = kNone, tallies.q = survey(q.row, nullptr, q.scale, nullptr);
+      Tallies tallies{survey(p, pass.without, noise), {}};
+      if (pass.with_q) tallies.p.token = kNone, tallies.q = survey(q, {}, nullptr);
       return tallies;
     }
     const auto residual = [&](int token) {

@@ -33,7 +33,7 @@ void run(const SoftmaxArgs& args, const Launch&) {
     const SoftmaxRow row(args, uint32_t(index));
     const float temperature = args.temperature.at(row.temperature_at).load().real();
     const float scale = scale_of(temperature);
-    const Tally tally = cpu::survey(row.in, nullptr, scale, nullptr);
+    const Tally tally = cpu::survey({row.in, scale}, {}, nullptr);
     const bool valid = is_valid_temperature(temperature) && is_finite(tally.max);
     for (int token = 0; token < row.in.size; ++token) {
       const float value = !valid        ? NAN

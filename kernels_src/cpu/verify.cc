@@ -2,6 +2,7 @@
 
 #include "cpu/passes.h"
 #include "ffi/backend.h"
+#include "rules/drafter.h"
 #include "rules/verifier.h"
 
 namespace specdec {
@@ -23,10 +24,16 @@ void run(const VerifyArgs& args, const Launch&) {
   const Scratch scratch(memory.data(), args.nodes);
   cpu::Passes passes;
   for (int64_t index = 0; index < args.requests; ++index) {
-    for (int n = 0; n < args.nodes; ++n)
-      read_node(args, index, n, args.parents.data, scratch.nodes[n]);
     const Span span = span_of<true>(args, index);
     const Request request(args, index, span, Values{args, span.slot}, true);
+    if (args.children) {
+      for (int row = 0; row < args.nodes; ++row)
+        draw_children(args, request, row, passes, scratch.nodes);
+      continue;
+    }
+    for (int n = 0; n < args.nodes; ++n) {
+      read_node(args, index, n, args.parents.data, scratch.nodes[n]);
+    }
     Verifier<cpu::Passes> verifier(args, request, passes, scratch);
     do {
       verifier.open(verifier.node());

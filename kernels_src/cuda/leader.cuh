@@ -89,6 +89,7 @@ class Leader : public Traits {
     order.noise = pass.noise;
     if (kWithQ) order.q = q.row.data, order.q_scale = q.scale;
     if (kExtras) order.allowed = p.allowed, order.round = round_;
+    if (Traits::kDrawsChildren) order.without = pass.without;
     if (pass.kind == Pass::kSurvey) return;
     order.p_max = p.max, order.p_factor = p.factor, order.q_max = q.max, order.q_factor = q.factor;
     if (!kExtras) return;
@@ -120,7 +121,8 @@ class Leader : public Traits {
       const float q = kWithQ ? pass.q.row.decode(candidate.q_bits) : -INFINITY;
       const float own = pass.kind == Pass::kResidual ? residual_weight(pass, candidate.token, p, q)
                                                      : weight(p, max, pass.p.scale);
-      runner.enter(candidate.token, own * boost);
+      const bool barred = Traits::kDrawsChildren && pass.without.hold(candidate.token);
+      runner.enter(candidate.token, barred ? 0.f : own * boost);
       if (turn * kStripes * kTileSize >= size_) return runner.warp_winner();
       candidate = candidate_at(pass, won, turn);
       boost = pass.noise.token_boost(turn * kLaneSize + lane_id());

@@ -26,7 +26,7 @@ class Reader {
     if (first_p) tile.load(p_at(first_p), first_stripe_);
     // A warp with just that tile has time to find its maximum too. With more, it would be late to
     // start their loads.
-    if (Tile::kTwoFit && !kWithQ && !kExtras &&
+    if (Tile::kTwoFit && !kWithQ && !kExtras && !Traits::kDrawsChildren &&
         after({first_stripe_, false}, false).tile == kPastTheEnd) {
       head_.max = warp_max(tile.max());
       head_.index = first_token_at(tile, head_.max, first_stripe_);
@@ -112,6 +112,7 @@ class Reader {
       const float scale = in_q ? order().q_scale : order().p_scale;
       tile.settle(row_at(here));
       if (is_masked() && !in_q) tile.keep(places_allowed(mask));
+      if (Traits::kDrawsChildren) tile.keep(places_without(order().without, here.tile));
       const bool is_head = turn_ == 0 && head_.index >= 0;
       const float max = is_head ? head_.max : warp_max(tile.max());
       // Not earlier: a warp that waits for one load waits for all that it has in flight.

@@ -3,11 +3,14 @@
 // One team of blocks walks each request, and opens only the nodes that it reaches. When the batch
 // is too small to keep memory busy, scout teams open the first nodes at the same time as the walker
 // opens the root, and post what they find.
+//
+// The same kernel draws children, with a team for each row and nothing to post.
 #pragma once
 
 #include "cuda/leader.cuh"
 #include "cuda/mailbox.cuh"
 #include "cuda/reader.cuh"
+#include "rules/drafter.h"
 #include "rules/verifier.h"
 
 namespace specdec::cuda {
@@ -24,6 +27,35 @@ struct LaneValues {
     return __shfl_sync(kAllLanes, own_integer, name);
   }
 };
+
+// A leader's work: that of the walker if its `home` node is the root, and otherwise a scout's.
+template <class Traits>
+SPECDEC_INLINE void verify(const VerifyArgs& args, const Request& request, Leader<Traits>& leader,
+                           const Team& team, Node* nodes, int home, int scouts,
+                           Mailbox* mailboxes) {
+  Verifier<Leader<Traits>> verifier(args, request, leader, Scratch(nodes, args.nodes));
+  constexpr int kWords = kExtras           ? Opened::kAllWords
+                         : Traits::kTakesQ ? Opened::kSampledWords
+                                           : Opened::kFixedWords;
+  // Each block of a scout posts to the block of the same rank in the walker.
+  const auto mailbox = [&](int scout) -> Mailbox& {
+    return mailboxes[(uint32_t(request.index) * scouts + scout) * team.size + team.rank];
+  };
+  for (int node = home;; node = verifier.node()) {
+    if (node == home || node > scouts) verifier.open(node);
+    if (home > 0) {
+      mailbox(home - 1).template post<kWords>(nodes[home].opened);
+      break;
+    }
+    if (node == 0) {
+      WarpLanes::each(scouts, [&](int scout) {
+        mailbox(scout).template collect<kWords>(nodes[scout + 1].opened);
+      });
+    }
+    if (!verifier.advance()) break;
+  }
+  if (home == 0 && team.rank == 0) verifier.write();
+}
 
 template <class Traits>
 __global__ void __maxnreg__(64)
@@ -70,39 +102,24 @@ __global__ void __maxnreg__(64)
   let_next_kernel_start();
   const Span span = span_of<kExtras>(args, index);
   if (by_slot) setting = own_setting.at(span.slot).load();
-  if (lane_id() < args.nodes)
-    fill_node(args, lane_id(), token.integer(), parent.integer(), nodes[lane_id()]);
-  WarpLanes::each(args.nodes - kLanes, [&](int n) {
-    read_node(args, index, kLanes + n, Traits::kTakesTrees, nodes[kLanes + n]);
-  });
+  if (!Traits::kDrawsChildren) {
+    if (lane_id() < args.nodes)
+      fill_node(args, lane_id(), token.integer(), parent.integer(), nodes[lane_id()]);
+    WarpLanes::each(args.nodes - kLanes, [&](int n) {
+      read_node(args, index, kLanes + n, Traits::kTakesTrees, nodes[kLanes + n]);
+    });
+  }
   const Request own_request(args, index, span, LaneValues{setting.real(), setting.integer()},
                             kExtras);
   const Request* request = &own_request;
   if (kExtras || Traits::kTakesQ)
     WarpLanes::store(desk.request, own_request), request = &desk.request;
   Leader<Traits> leader(args, desk, team, looks_ahead);
-  Verifier<Leader<Traits>> verifier(args, *request, leader, Scratch(nodes, args.nodes));
-  constexpr int kWords = kExtras           ? Opened::kAllWords
-                         : Traits::kTakesQ ? Opened::kSampledWords
-                                           : Opened::kFixedWords;
-  // Each block of a scout posts to the block of the same rank in the walker.
-  const auto mailbox = [&](int scout) -> Mailbox& {
-    return mailboxes[(index * scouts + scout) * team.size + team.rank];
-  };
-  for (int node = home;; node = verifier.node()) {
-    if (node == home || node > scouts) verifier.open(node);
-    if (home > 0) {
-      mailbox(role).template post<kWords>(nodes[home].opened);
-      break;
-    }
-    if (node == 0) {
-      WarpLanes::each(scouts, [&](int scout) {
-        mailbox(scout).template collect<kWords>(nodes[scout + 1].opened);
-      });
-    }
-    if (!verifier.advance()) break;
+  if constexpr (Traits::kDrawsChildren) {
+    draw_children(args, *request, home, leader, nodes);
+  } else {
+    verify(args, *request, leader, team, nodes, home, scouts, mailboxes);
   }
-  if (home == 0 && team.rank == 0) verifier.write();
   leader.dismiss_readers();
 }
 

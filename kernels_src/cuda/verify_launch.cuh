@@ -26,6 +26,7 @@ inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity
   // Most of a tree's nodes are off the path, so scouts for only some of them gain nothing.
   const bool futile = args.parents.data && affordable < args.nodes;
   s.teams = std::clamp<int64_t>(s.teams ? s.teams : futile ? 1 : affordable, 1, args.nodes);
+  if (args.children) s.teams = args.nodes;
 
   // As many readers to a row as keeps every team resident, but enough for a quick step in any case:
   // the last requests of a batch walk alone. Extras mean more steps and more messages, which
@@ -46,7 +47,8 @@ inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity
   s.warps = std::min(s.warps, (readers > room ? capacity.warps / 2 : capacity.block_warps) - 1);
 
   constexpr int64_t kMailboxes = Workspaces::kBytes / sizeof(Mailbox);
-  s.teams = std::min<int64_t>(s.teams, 1 + kMailboxes / (args.requests * s.blocks));
+  if (!args.children)
+    s.teams = std::min<int64_t>(s.teams, 1 + kMailboxes / (args.requests * s.blocks));
   return s;
 }
 
@@ -60,7 +62,8 @@ void launch_verify(const VerifyArgs& args, const Launch& launch) {
   const bool looks_ahead =
       s.teams == 1 && args.requests * s.blocks * s.warps <= capacity.processors * capacity.warps;
   const auto stream = static_cast<cudaStream_t>(launch.stream);
-  void* workspace = s.teams > 1 ? Workspaces::get(launch.device, stream) : nullptr;
+  void* workspace =
+      s.teams > 1 && !args.children ? Workspaces::get(launch.device, stream) : nullptr;
   kernel.launch(launch, capacity, args.requests * s.teams, s.blocks, s.warps + 1,
                 Scratch::bytes(args), args, packing_of(args), looks_ahead, s.teams - 1,
                 static_cast<Mailbox*>(workspace));

@@ -71,6 +71,13 @@ struct WarpLanes {
     __syncwarp();
   }
 
+  template <class Value>
+  SPECDEC_INLINE static int64_t sum(int count, Value value) {
+    int64_t total = 0;
+    each(count, [&](int i) { total += value(i); });
+    return warp_sum(total);
+  }
+
   template <class T>
   SPECDEC_INLINE static void store(T& place, const T& value) {
     __syncwarp();

@@ -105,6 +105,17 @@ class Argument {
     return {data(), stride(0), stride(-1), width() == 8};
   }
 
+  // One row for each request, or one for all.
+  Ids ids_for_each(int64_t requests, int64_t columns) const {
+    if (!has_shape({columns}) && !has_shape({requests, columns})) {
+      bad_shape("[" + std::to_string(columns) + "] or " +
+                shape_text(std::initializer_list<int64_t>{requests, columns}));
+    }
+    Ids found = ids();
+    if (rank() == 1) found.stride = 0;
+    return found;
+  }
+
   // The scalar, or the tensor with its stride left to the caller.
   Setting reals() const {
     if (tensor_) {

@@ -1,8 +1,11 @@
 // What a backend provides to the exports. A module links exactly one backend.
 #pragma once
 
+#include <variant>
+
 #include "rules/request.h"
 #include "rules/softmax.h"
+#include "rules/steps.h"
 
 namespace specdec {
 
@@ -23,5 +26,8 @@ struct Launch {
 
 void run(const SoftmaxArgs& args, const Launch& launch);
 void run(const VerifyArgs& args, const Launch& launch);
+
+using Step = std::variant<Ancestry, Compaction, Extraction, EagleInputs, EagleOutputs>;
+void run(const Step& step, int64_t items, const Launch& launch);
 
 }  // namespace specdec

@@ -141,7 +141,7 @@ class Call {
     const Argument threshold = next("typical_threshold"), alpha = next("typical_alpha");
     args.typical_threshold = threshold.fraction(), args.typical_alpha = alpha.fraction();
     const bool with_q = args.draft.first.data;
-    args.has_extras |= with_q ? args.parents.data != nullptr : args.rule == Rule::kTypical;
+    args.has_extras |= with_q ? args.parents.data != nullptr : explores(args.rule);
   }
 
   void launch() {

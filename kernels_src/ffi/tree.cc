@@ -14,12 +14,9 @@ void verify_tree(PackedArgs values) {
   args.nodes = int(tokens.size(1));
   args.tokens = tokens.ids();
   args.tokens.data += args.tokens.step;  // past the root
-  if (!parents.has_shape({args.nodes}) && !parents.has_shape({args.requests, args.nodes})) {
-    parents.bad_shape("[" + std::to_string(args.nodes) + "] or " +
-                      shape_text(tokens.tensor().shape()));
-  }
-  args.parents = parents.ids();
-  if (parents.rank() == 1) args.parents.stride = 0;
+  args.parents = parents.ids_for_each(args.requests, args.nodes);
+  if (const Argument ranks = call.next("ranks"); ranks.is_given())
+    args.ranks = ranks.ids_for_each(args.requests, args.nodes);
   args.drafting = Drafting(call.next_as<int>());
   call.read_verification(args.nodes);
   args.out_nodes = call.next("out.nodes").output<int32_t>({args.requests, args.nodes});

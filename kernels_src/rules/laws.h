@@ -27,14 +27,17 @@ class Laws {
     return Passes::kTakesTrees ? args_.drafting : Drafting::kWithReplacement;
   }
 
-  // Greedy requests have one rule. The kernels for sampled drafts leave typical acceptance out.
+  // A rule that does not apply to a request gives way to the match or token rule.
   SPECDEC_INLINE Rule rule() const {
     if (!kExtras) return Passes::kRule;
-    if (request_.scale == 0.f) return Rule::kToken;
-    const Rule other = Passes::kTakesQ && args_.draft.first.data ? Rule::kBlock : Rule::kTypical;
-    return args_.rule == other && (other == Rule::kBlock || Passes::kTakesFixed) ? other
-                                                                                 : Rule::kToken;
+    if (Passes::kTakesQ && args_.rule == Rule::kBlock) return Rule::kBlock;
+    if (Passes::kTakesFixed && args_.rule == Rule::kTypical && request_.scale > 0.f)
+      return Rule::kTypical;
+    const bool longest = Passes::kTakesFixed && Passes::kTakesTrees && args_.rule == Rule::kLongest;
+    return longest ? Rule::kLongest : Rule::kToken;
   }
+
+  SPECDEC_INLINE int rank(int node) const { return int(args_.ranks.get(request_.index, node)); }
 
   // `meanwhile` is other work, for the time that the rows take.
   template <class Meanwhile>

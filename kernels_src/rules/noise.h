@@ -35,6 +35,7 @@ enum class Purpose : uint32_t {
   kAccept,  // the coin of a sampled draft
   kRedraw,  // the token that ends a step with sampled drafts
   kStop,    // under the block rule, the coin of a node whose children have all failed
+  kDraft,   // a child drawn for a node
 };
 
 struct Noise {
@@ -48,6 +49,8 @@ struct Noise {
 
   // An independent stream, for when a filter rejects the first draw.
   SPECDEC_INLINE Noise again() const { return {key, position, stream | 1u << 31}; }
+
+  SPECDEC_INLINE Noise for_child(int child) const { return {key, position, stream | child << 20}; }
 
   SPECDEC_INLINE float coin() const { return uniform(words(0).x); }
 

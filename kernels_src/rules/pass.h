@@ -97,14 +97,14 @@ struct Pass {
   const char* likely_next;  // a hint: the row that the next survey will probably be of, or null
   Kind kind;
   bool with_q;
-  bool draws;   // a token, in proportion to the residual or, in a survey without q, to p
-  bool argmax;  // a survey's token is the first with the largest logit
+  bool draws;        // a token, in proportion to the residual or, in a survey without q, to p
+  bool argmax;       // a survey's token is the first with the largest logit
+  Siblings without;  // tokens that count as impossible in both rows
 
   // Not in a survey:
   float floor;       // lower logits of p count as impossible
   bool entropy;      // kResidual without q: weigh each token by -p log2 p instead
   bool is_surveyed;  // a hint: the last survey was of this p
-  Siblings without;  // kResidual only: tokens that count as impossible in both rows
   Window window;
 };
 

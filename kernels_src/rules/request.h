@@ -31,9 +31,10 @@ struct VerifyArgs {
   Rows target;
   Ids cu_rows;  // if given, `target` is packed, with `packed_rows` rows in all
   int64_t packed_rows;
-  Rows draft;   // null for fixed drafts
-  Ids tokens;   // column n - 1 holds the token of node n
-  Ids parents;  // null for chains
+  Rows draft;    // null for fixed drafts
+  Ids tokens;    // column n - 1 holds the token of node n
+  Ids parents;   // null for chains
+  int children;  // not 0 if the call is to draw children instead, as rules/drafter.h says
   Drafting drafting;
   Rule rule;
   bool seed_is_shared;
@@ -48,6 +49,7 @@ struct VerifyArgs {
   int64_t slot_count;
   Rows allowed;  // token bitmasks, laid out like `target`
   Places places;
+  Ids ranks;  // under Rule::kLongest, the end node of the lowest rank wins a tie
   Ids stop_tokens;
   int stop_count;
   Output<float> out_logprobs;
@@ -65,7 +67,7 @@ template <bool kExtras>
 SPECDEC_INLINE Span span_of(const VerifyArgs& args, int64_t request) {
   Span span{0, request, args.nodes};
   if (kExtras && args.slots.data) {
-    span.slot = args.slots.at(request, 0).load().integer();
+    span.slot = args.slots.get(request, 0);
     if (uint64_t(span.slot) >= uint64_t(args.slot_count)) return {0, 0, 0};
   }
   if (!args.cu_rows.data) return span;

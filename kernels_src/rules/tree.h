@@ -70,6 +70,7 @@ struct Siblings {
 // `Lanes` is whatever runs the walk: one CPU thread, or a warp whose lanes all hold the same state.
 //   first(begin, end, test)  the lowest index that passes, or kNone
 //   each(count, action)      the action for every index, in any order
+//   sum(count, value)        the sum of the int64 values
 //   store(place, value)      a write that all lanes see afterwards
 template <class Lanes>
 struct Tree {

@@ -1,6 +1,8 @@
 // One request from its first node to its outputs.
 #pragma once
 
+#include <algorithm>
+
 #include "rules/laws.h"
 
 namespace specdec {
@@ -18,7 +20,7 @@ struct Scratch {
 
   static size_t bytes(const VerifyArgs& args) {
     const size_t visit = args.rule == Rule::kToken ? 0 : sizeof(Visit<float>);
-    return args.nodes * (sizeof(Node) + sizeof(int) + visit);
+    return std::max(args.nodes, args.children) * (sizeof(Node) + sizeof(int) + visit);
   }
 };
 
@@ -85,7 +87,7 @@ class Verifier {
   SPECDEC_INLINE Finish finish_after(int token, int count) const {
     if (!kExtras) return kGoesOn;
     const int stop = Lanes::first(0, count > 0 ? args_.stop_count : 0, [&](int i) {
-      return args_.stop_tokens.at(request_.span.slot, i).load().integer() == token;
+      return args_.stop_tokens.get(request_.span.slot, i) == token;
     });
     return stop != kNone ? kStopToken : count >= request_.budget ? kOutOfBudget : kGoesOn;
   }

@@ -53,6 +53,16 @@ struct Ids {
   SPECDEC_INLINE Cell at(int64_t request, int64_t column) const {
     return {data + request * stride + column * step, {0, 0, wide}};
   }
+
+  SPECDEC_INLINE int64_t get(int64_t request, int64_t column) const {
+    return at(request, column).load().integer();
+  }
+
+  SPECDEC_INLINE void set(int64_t request, int64_t column, int64_t value) const {
+    char* cell = const_cast<char*>(at(request, column).address);
+    if (wide) *reinterpret_cast<int64_t*>(cell) = value;
+    if (!wide) *reinterpret_cast<int32_t*>(cell) = int32_t(value);
+  }
 };
 
 // A [requests, rows, vocabulary] tensor.

@@ -9,6 +9,7 @@
 //   accepts(node, child, bound)      whether the child's own uniform coin is under the bound
 //   stops(node, bound)               whether the node's own uniform coin is
 //   typical_bound(node)              the probability that typical acceptance asks of a child
+//   rank(node)                       what breaks ties between the longest matches
 // The tests enumerate this same code with exact laws.
 #pragma once
 
@@ -28,7 +29,13 @@ enum class Rule : uint8_t {
   kToken,    // each sampled child is decided on the spot
   kBlock,    // its chance is carried into its subtree as a weight, and leaves are decided first
   kTypical,  // lossy, for fixed drafts: the longest path of tokens that are likely enough
+  kLongest,  // the match rule, trying every sibling that holds the same token
 };
+
+// Whether a rule looks for the longest of several paths.
+SPECDEC_ANYWHERE bool explores(Rule rule) {
+  return rule == Rule::kTypical || rule == Rule::kLongest;
+}
 
 template <class Real>
 struct Chance {
@@ -77,7 +84,7 @@ class Walk {
     const Opened& opened = tree_.nodes[node].opened;
     status |= opened.status;
     if (drafting_ != Drafting::kFixed) return search(laws, opened);
-    if (rule_ == Rule::kTypical) return explore(laws, opened);
+    if (explores(rule_)) return explore(laws, opened);
 
     // The match rule: the target draws for itself, and a draft stands if it guessed that token.
     const int child = opened.status ? kNone : tree_.child_holding(node, opened.token);
@@ -189,18 +196,22 @@ class Walk {
     return greater<Real>(v.weight * c.p - (apart ? 0 : v.tau * c.q), 0);
   }
 
-  // Medusa's typical acceptance. Of two paths as long, the likelier wins. Here a visit's weight is
-  // the path's probability and its mass is the bound for its children.
+  // Finds the longest path of acceptable tokens. Under Medusa's typical acceptance the likelier of
+  // two such paths wins: a visit's weight is the path's probability, and its mass is the bound for
+  // its children.
   SPECDEC_INLINE bool explore(Laws& laws, const Opened& opened) {
-    if (depth > best_.depth || (depth == best_.depth && weight_ > best_.likelihood)) {
-      best_ = {node, depth, weight_};
-    }
+    const bool typical = rule_ == Rule::kTypical;
+    const Real merit = typical ? weight_ : -laws.rank(node);
+    if (depth > best_.depth || (depth == best_.depth && merit > best_.merit))
+      best_ = {node, depth, merit};
     const bool closed = opened.status || opened.token < 0 || tree_.first_child(node) == kNone;
-    Visit<Real> v{weight_, 0, closed ? 1 : laws.typical_bound(node), {}, node, false, closed};
+    Visit<Real> v{weight_, 0,     typical && !closed ? laws.typical_bound(node) : 0, {}, node,
+                  false,   closed};
     for (;;) {
       v.tried = v.closed ? kNone : tree_.next_child(node, v.tried);
       if (v.tried != kNone) {
-        const Real p = laws.chance(node, v.tried).p;
+        const Real p = typical ? laws.chance(node, v.tried).p
+                               : tree_.nodes[v.tried].token == tree_.nodes[node].opened.token;
         if (!(p > v.mass)) continue;
         Lanes::store(stack_[depth], v);
         return descend(v.tried, v.weight * p);
@@ -235,7 +246,7 @@ class Walk {
 
   struct {
     int node, depth;
-    Real likelihood;
+    Real merit;
   } best_{0, -1, 0};
 };
 

@@ -23,6 +23,8 @@ constexpr int kToBeDrawn = 1 << 20;
 struct Laws : Callbacks {
   using Real = double;
 
+  int rank(int node) const { return node; }
+
   Chance<double> chance(int node, int child) const { return {p(node, child), q(node, child)}; }
 
   Residual<double> residual(int node, double w, double tau, const Siblings& without) const {

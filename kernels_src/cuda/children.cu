@@ -1,0 +1,9 @@
+#include "cuda/verify_launch.cuh"
+
+namespace specdec {
+
+void run(const VerifyArgs& args, const Launch& launch) {
+  cuda::launch_verify<cuda::kDraws>(args, launch);
+}
+
+}  // namespace specdec

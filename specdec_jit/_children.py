@@ -1,0 +1,50 @@
+"""Draws the next layer of a tree."""
+
+import torch
+
+from ._kernels import kernels
+from ._seeds import Floats, Ints, seed_and_offset
+from ._verify import drafting_code
+
+
+def draw_children(
+    draft_logits: torch.Tensor,
+    nodes: torch.Tensor,
+    count: int,
+    *,
+    drafting: str | None = None,
+    temperature: Floats = 1.0,
+    seed: Ints | None = None,
+    offset: Ints | None = None,
+    generator: torch.Generator | None = None,
+    enable_pdl: bool | None = False,
+) -> torch.Tensor:
+    """Draw `count` children for each of M nodes, in the order that `verify_tree` expects them.
+
+    Pass the same `seed` and `offset` as to the step's verification. The random numbers are the
+    drafter's own, differ from node to node, and are new whenever `offset` is, which the block rule
+    needs to stay exact from step to step. That holds for chains too, with a `count` of 1.
+
+    Args:
+        draft_logits: [B, M, V]. Each row is read once per child.
+        nodes: [M] or [B, M]: the number of each row's node in its tree, distinct within a step.
+        count: from 1 to 1023. A node may use just its first few children, unless they are "mixed".
+        drafting: None for the top tokens, best first, or as in `verify_tree`.
+        temperature: the verification's `draft_temperature`. 0 gives the top tokens.
+
+    Returns:
+        int32 [B, M, count]. A child is -1 if no possible token is left for it, or if its row,
+        temperature or node number is bad.
+    """
+    module = kernels("children", "draft_logits", draft_logits)
+    if type(count) is not int or not 1 <= count < 1024:
+        raise ValueError(f"count must be an int from 1 to 1023, got {count!r}")
+    code = 0 if drafting is None else drafting_code(drafting)
+    device = draft_logits.device
+    seed, offset = seed_and_offset(seed, offset, generator, temperature if code else 0, device)
+    out = draft_logits.new_empty((*draft_logits.shape[:2], count), dtype=torch.int32)
+    sampling = None, temperature, 0, 1.0, 0.0, seed, offset, None
+    module.draw_children(
+        draft_logits, nodes, count, code, *sampling, out.view(-1, count), bool(enable_pdl)
+    )
+    return out

@@ -1,0 +1,1 @@
+"""Other libraries' signatures, as thin layers over this package. Import the one that you need."""

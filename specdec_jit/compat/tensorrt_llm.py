@@ -1,0 +1,90 @@
+"""TensorRT-LLM's EAGLE step."""
+
+from typing import NamedTuple
+
+import torch
+
+from .._kernels import expect_ids, expect_tensor, kernels
+from .._result import VerifyResult
+from .._seeds import Ints, seed_and_offset
+from .._tree_step import extract_draft_tokens
+from .._verify import verify_longest_match
+
+__all__ = ["EagleOutputs", "eagle_sample_and_accept_draft_tokens", "extract_draft_tokens"]
+
+
+class EagleOutputs(NamedTuple):
+    """The plugin's seven outputs, in its order. All are int32, and every cell is written."""
+
+    accepted_tokens: torch.Tensor
+    """[B, P]: the target's picks along the best path, then -1."""
+    num_accepted_tokens: torch.Tensor
+    """[B]: the accepted drafts, plus one."""
+    accepted_paths: torch.Tensor
+    """[B]: the lowest row of `paths` with the longest match."""
+    last_accepted_tokens: torch.Tensor
+    """[B]: the next step's root."""
+    exclusive_sum_last_accepted_indices: torch.Tensor
+    """[B]: the row of `logits` that gave that token."""
+    next_draft_tokens: torch.Tensor
+    """[B, N - 1]: all -1, for the drafter to fill."""
+    next_draft_lens: torch.Tensor
+    """[B]: all 0, for the drafter to fill."""
+
+
+def eagle_sample_and_accept_draft_tokens(
+    logits: torch.Tensor,
+    draft_tokens: torch.Tensor,
+    draft_lens: torch.Tensor,
+    temperature: torch.Tensor | None,
+    rand_validation: torch.Tensor | None,
+    paths: torch.Tensor,
+    *,
+    greedy_sampling: bool = True,
+    seed: Ints | None = None,
+    offset: Ints | None = None,
+    generator: torch.Generator | None = None,
+    status: torch.Tensor | None = None,
+) -> EagleOutputs:
+    """Do the work of the `EagleSampleAndAcceptDraftTokens` plugin, in its six-input form.
+
+    Args:
+        logits: [sum(draft_lens + 1), V], packed, in float32, float16 or bfloat16.
+        draft_tokens: [B, N - 1], padded with -1. Node n holds column n - 1.
+        draft_lens: [B]: the draft nodes of each request. Later nodes are never accepted.
+        temperature: [B]. As in the plugin it is not read, unless `greedy_sampling` is False.
+        rand_validation: not read.
+        paths: [B, N, P]: lists of nodes from the root, padded with -1. Numbers grow along a path.
+        greedy_sampling: if False, sample losslessly at `temperature`, using `seed`, `offset` and
+            `generator` as `verify_chain` does.
+        status: int32 [B], to receive the `Status` flags, for which the plugin has no output.
+    """
+    steps = kernels("steps", "logits", logits)
+    expect_ids("draft_tokens", draft_tokens)
+    if logits.dim() != 2:
+        raise ValueError(f"logits must have shape [rows, V], got {list(logits.shape)}")
+    if draft_tokens.dim() != 2:
+        raise ValueError(f"draft_tokens must have shape [B, N - 1], got {list(draft_tokens.shape)}")
+    if not greedy_sampling:
+        expect_tensor("temperature", temperature)
+    heat = 0.0 if greedy_sampling or temperature is None else temperature
+    randomness = heat, *seed_and_offset(seed, offset, generator, heat, logits.device)
+
+    def ints(*shape: int) -> torch.Tensor:
+        return logits.new_empty(shape, dtype=torch.int32)
+
+    batch, drafts = draft_tokens.shape
+    tokens, parents, first_paths, picks, nodes = ints(5, batch, drafts + 1)
+    accepted, flags = ints(2, batch)
+    cu_rows = logits.new_empty(batch + 1, dtype=torch.int64)
+    steps.eagle_inputs(
+        logits, draft_tokens, draft_lens, paths, tokens, parents, first_paths, cu_rows
+    )
+    result = VerifyResult(picks, accepted, flags if status is None else status, nodes)
+    verify_longest_match(logits, tokens, parents, first_paths, cu_rows, randomness, result)
+    counts, best, last, rows, lens = ints(5, batch)
+    outputs = EagleOutputs(
+        ints(batch, paths.shape[2]), counts, best, last, rows, ints(batch, drafts), lens
+    )
+    steps.eagle_outputs(picks, nodes, accepted, first_paths, cu_rows, *outputs)
+    return outputs
