@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from bench import chains, softmax
+from bench import chains, softmax, trees
 from bench.harness import DEVICE, Case, time_us
 
 
@@ -71,7 +71,7 @@ def main() -> None:
     print(f"{device}, copy {bytes_per_us / 1e6:.2f} TB/s, microseconds per call", flush=True)
     rows: dict[str, dict[str, Any]] = {}
     reported: set[tuple[str, str]] = set()
-    for name, make in chain(softmax.cases(), chains.cases()):
+    for name, make in chain(softmax.cases(), chains.cases(), trees.cases()):
         if not re.search(args.only, name):
             continue
         torch.manual_seed(0)

@@ -2,122 +2,119 @@
 """Generate text speculatively with two Hugging Face models that share a tokenizer."""
 
 import argparse
-import inspect
-from dataclasses import dataclass
+import itertools
+import math
+import operator
+import statistics
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-import specdec_jit
-
-
-class Model:
-    """A language model with a KV cache, which follows whatever text it is shown."""
-
-    def __init__(self, model: Any) -> None:
-        self.model, self.cache = model, DynamicCache()
-        self.cached: list[int] = []
-        renamed = "cache" in inspect.signature(model.forward).parameters
-        self.cache_argument = {"cache" if renamed else "past_key_values": self.cache}
-
-    @torch.inference_mode()
-    def logits(self, text: list[int], rows: int = 1) -> torch.Tensor:
-        """Return the logits after each of the last `rows` tokens of `text`."""
-        keep = 0
-        while keep < min(len(self.cached), len(text) - rows) and self.cached[keep] == text[keep]:
-            keep += 1
-        if keep < len(self.cached):
-            self.cache.crop(keep - len(self.cached))
-        self.cached = list(text)
-        ids = torch.tensor([text[keep:]], device=self.model.device)
-        return self.model(ids, use_cache=True, **self.cache_argument).logits[0, -rows:]
+from decoding import Decoder, Options, expected_tokens, verify
 
 
-@dataclass(frozen=True)
-class Options:
-    tokens: int = 64
-    drafts: int = 4
-    temperature: float = 0.8
-    seed: int = 0
-
-
-def step(target: Model, draft: Model, text: list[int], size: int, options: Options) -> list[int]:
-    """Return the tokens that one pass of the target adds. `size` is the shared vocabulary's."""
-    drafts: list[int] = []
-    rows = []
-    for depth in range(options.drafts):
-        rows.append(draft.logits(text + drafts)[:, :size])
-        # Random numbers of the drafter's own, and new ones at every step.
-        position = len(text) * options.drafts + depth
-        token = specdec_jit.sample(
-            rows[-1], temperature=options.temperature, seed=~options.seed, offset=position
-        )
-        drafts.append(int(token))
-    logits = target.logits(text + drafts, len(drafts) + 1)[None, :, :size]
-    result = specdec_jit.verify_chain(
-        logits,
-        torch.tensor([drafts], dtype=torch.int32, device=logits.device),
-        torch.stack(rows, 1) if rows else None,
-        temperature=options.temperature,
-        seed=options.seed,
-        offset=len(text),
-    )
-    if status := specdec_jit.Status(int(result.status)):
-        raise RuntimeError(f"verification reported {status!r}")
-    return result.tokens[0, : int(result.num_accepted) + 1].tolist()
+@dataclass
+class Generated:
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    passes: int = 0
+    by_rule: dict[str, list[float]] = field(default_factory=dict)
+    """For each pass, the tokens that a rule can expect from that pass's drafts."""
 
 
 def generate(
-    target: Any, draft: Any, prompt: list[int], options: Options, stop: int | None = None
-) -> tuple[list[int], int]:
-    """Return the new tokens, and the number of target passes that they took."""
-    size = min(model.get_output_embeddings().out_features for model in (target, draft))
-    models = Model(target), Model(draft)
-    new: list[int] = []
-    passes = 0
-    while len(new) < options.tokens and stop not in new:
-        new += step(*models, prompt + new, size, options)
-        passes += 1
-    if stop in new:  # it may be anywhere in the accepted run
-        new = new[: new.index(stop) + 1]
-    return new[: options.tokens], passes
+    target: Any,
+    draft: Any,
+    prompt: list[int],
+    count: int,
+    options: Options,
+    stop: int | None = None,
+) -> Generated:
+    decoder, made = Decoder(target, draft, prompt), Generated()
+    stops = torch.tensor([-1 if stop is None else stop], device=target.device)
+    while True:
+        proposal = decoder.propose(options)
+        left = count - len(made.tokens)
+        result = verify(proposal, options, stop_tokens=stops, max_tokens=left, logprobs=True)
+        decoder.accept(result)
+        made.tokens, made.passes = decoder.text[len(prompt) :], made.passes + 1
+        assert result.logprobs is not None
+        made.logprobs += result.logprobs[result.tokens >= 0].tolist()
+        if options.drafting and options.temperature:
+            for rule in ("token", "block"):
+                made.by_rule.setdefault(rule, []).append(expected_tokens(proposal, options, rule))
+        if result.finish:
+            return made
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", default="openai-community/gpt2")
     parser.add_argument("--draft", default="distilbert/distilgpt2")
-    parser.add_argument("--prompt", default="The history of computing began")
-    parser.add_argument("--tokens", type=int, default=Options.tokens)
-    parser.add_argument("--drafts", type=int, default=Options.drafts, help="per target pass")
-    parser.add_argument("--temperature", type=float, default=Options.temperature, help="0: greedy")
-    parser.add_argument("--seed", type=int, default=Options.seed)
-    args = parser.parse_args()
-    if args.tokens < 1 or args.drafts < 0 or args.temperature < 0:
-        parser.error("--tokens must be at least 1, and --drafts and --temperature at least 0")
+    parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy")
 
+
+def load_models(args: argparse.Namespace) -> tuple[Any, Any, Any]:
+    """Return the target, the drafter and their tokenizer."""
     tokenizer = AutoTokenizer.from_pretrained(args.target)
     if AutoTokenizer.from_pretrained(args.draft).get_vocab() != tokenizer.get_vocab():
-        parser.error(f"{args.draft} and {args.target} do not share a tokenizer")
-    prompt = tokenizer.encode(args.prompt)
-    if not prompt:
-        parser.error("--prompt is empty")
+        raise ValueError(f"{args.draft} and {args.target} do not share a tokenizer")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     target, draft = (
         AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device).eval()
         for name in (args.target, args.draft)
     )
-    needed = len(prompt) + args.tokens + args.drafts
+    return target, draft, tokenizer
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_model_options(parser)
+    parser.add_argument("--prompt", default="The history of computing began")
+    parser.add_argument("--tokens", type=int, default=96)
+    shape = parser.add_mutually_exclusive_group()
+    shape.add_argument("--drafts", type=int, default=6, help="the length of a chain")
+    shape.add_argument("--tree", type=int, nargs="+", help="children per node and level: 2 2 2")
+    ways = ["top", "with_replacement", "without_replacement", "mixed"]
+    parser.add_argument("--drafting", choices=ways, default="without_replacement")
+    parser.add_argument("--rule", choices=["token", "block", "typical"], default="block")
+    parser.add_argument("--top-k", type=int, default=0)
+    parser.add_argument("--top-p", type=float, default=1.0)
+    parser.add_argument("--min-p", type=float, default=0.0)
+    parser.add_argument("--seed", type=int, default=0)
+    return parser
+
+
+def _run(args: argparse.Namespace) -> None:
+    widths = tuple(args.tree or [1] * args.drafts)
+    if min(args.tokens, *widths, args.drafts + 1) < 1:
+        raise ValueError("--tokens and --tree must be at least 1, and --drafts at least 0")
+    if sum(itertools.accumulate(widths, operator.mul)) >= 1024:
+        raise ValueError("that makes more than 1023 drafts")
+    target, draft, tokenizer = load_models(args)
+    if not (prompt := tokenizer.encode(args.prompt)):
+        raise ValueError("--prompt is empty")
+    needed = len(prompt) + args.tokens + len(widths)
     for model in (target, draft):
         if needed > getattr(model.config, "max_position_embeddings", needed):
-            parser.error(f"{needed} positions are more than {model.name_or_path} has")
+            raise ValueError(f"{needed} positions are more than {model.name_or_path} has")
 
-    options = Options(args.tokens, args.drafts, args.temperature, args.seed)
-    new, passes = generate(target, draft, prompt, options, tokenizer.eos_token_id)
-    print(tokenizer.decode(prompt + new))
-    print(f"\n{len(new)} tokens on {device}: {len(new) / passes:.2f} per target pass")
+    drafting = None if args.drafting == "top" or args.rule == "typical" else args.drafting
+    filters = {"top_k": args.top_k, "top_p": args.top_p, "min_p": args.min_p}
+    options = Options(widths, drafting, args.rule, args.temperature, filters, args.seed)
+    made = generate(target, draft, prompt, args.tokens, options, tokenizer.eos_token_id)
+    print(tokenizer.decode(prompt + made.tokens), end="\n\n")
+    perplexity = math.exp(-statistics.mean(made.logprobs))
+    print(f"{len(made.tokens)} tokens on {target.device}, with a perplexity of {perplexity:.1f}")
+    print(f"{len(made.tokens) / made.passes:.2f} tokens per target pass")
+    for rule, counts in made.by_rule.items():
+        print(f'  on these drafts, rule="{rule}" can expect {statistics.mean(counts):.2f}')
 
 
 if __name__ == "__main__":
-    main()
+    parser = _parser()
+    try:
+        _run(parser.parse_args())
+    except (ValueError, OSError) as error:
+        parser.error(str(error))

@@ -65,7 +65,7 @@ def parents_from_links(first_child: torch.Tensor, next_sibling: torch.Tensor) ->
 
 
 def _link(nodes: torch.Tensor, values: torch.Tensor, size: int) -> torch.Tensor:
-    """Return [..., size] holding `values` at `nodes` and -1 elsewhere. Other numbers are dropped."""
+    """Return [..., size] holding `values` at `nodes` and -1 elsewhere. Bad nodes are dropped."""
     table = nodes.new_full((*nodes.shape[:-1], size + 1), -1, dtype=torch.int32)
     places = nodes.where((nodes >= 0) & (nodes < size), size).long()
     values = values.clamp(max=size).int()

@@ -1,4 +1,4 @@
-"""The bookkeeping around a tree's verification. Each function is one launch and waits for nothing."""
+"""The bookkeeping around a tree's verification. Each function is one launch, with no wait."""
 
 from typing import Any, NamedTuple
 
