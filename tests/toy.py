@@ -14,10 +14,13 @@ class Toy:
     def __init__(self, size=4, length=4, holes=0.15):
         self.size, self.length = size, length
         prefixes = (size + 1) ** length
-        self.target = torch.randn(prefixes, size)
-        self.draft = self.target * 0.5 + torch.randn(prefixes, size)
+        device = torch.get_default_device()  # the models are the same on all of them
+        self.target = torch.randn(prefixes, size, device="cpu").to(device)
+        self.draft = self.target * 0.5 + torch.randn(prefixes, size, device="cpu").to(device)
         for logits in (self.target, self.draft):
-            hole = (torch.rand(prefixes, size) < holes) & (logits < logits.amax(-1, keepdim=True))
+            hole = (torch.rand(prefixes, size, device="cpu") < holes).to(device) & (
+                logits < logits.amax(-1, keepdim=True)
+            )
             logits[hole] = -INF
 
     def extend(self, prefix, token):

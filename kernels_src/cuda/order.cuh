@@ -20,6 +20,7 @@ struct Traits {
   static constexpr bool kTakesTrees = kFeatures & kTrees, kTakesChains = !kTakesTrees;
   static constexpr bool kExtras = kFeatures & cuda::kExtras;  // then the rule is an argument
   static constexpr bool kDrawsChildren = kFeatures & kDraws;
+  static constexpr int kRegisters = kTakesQ || kExtras ? 64 : 56;
   static constexpr Rule kRule = kFeatures & kBlockRule ? Rule::kBlock : Rule::kToken;
 };
 

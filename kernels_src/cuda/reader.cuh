@@ -24,13 +24,6 @@ class Reader {
   SPECDEC_INLINE void serve(const char* first_p) {
     Tile tile{};
     if (first_p) tile.load(p_at(first_p), first_stripe_);
-    // A warp with just that tile has time to find its maximum too. With more, it would be late to
-    // start their loads.
-    if (Tile::kTwoFit && !kWithQ && !kExtras && !Traits::kDrawsChildren &&
-        after({first_stripe_, false}, false).tile == kPastTheEnd) {
-      head_.max = warp_max(tile.max());
-      head_.index = first_token_at(tile, head_.max, first_stripe_);
-    }
     for (;; ++turn_) {
       block_sync();
       const Pass::Kind kind = order().kind;
@@ -113,8 +106,7 @@ class Reader {
       tile.settle(row_at(here));
       if (is_masked() && !in_q) tile.keep(places_allowed(mask));
       if (Traits::kDrawsChildren) tile.keep(places_without(order().without, here.tile));
-      const bool is_head = turn_ == 0 && head_.index >= 0;
-      const float max = is_head ? head_.max : warp_max(tile.max());
+      const float max = warp_max(tile.max());
       // Not earlier: a warp that waits for one load waits for all that it has in flight.
       Tile ahead;
       if constexpr (Tile::kTwoFit) {
@@ -124,8 +116,7 @@ class Reader {
       mask = load_mask(next.tile);
 
       const bool argmax = kExtras ? order().argmax : scale == 0.f;
-      Summary part{max, 0.f,
-                   argmax && !is_head ? first_token_at(tile, max, here.tile) : head_.index};
+      Summary part{max, 0.f, argmax ? first_token_at(tile, max, here.tile) : 0};
       if (scale > 0.f && !(kExtras && max == -INFINITY)) part.mass = weigh_tile(tile, max, scale);
       share = here.starts_stripe() ? part : merge(share, part, scale);
       if (ends_stripe(next)) {
@@ -264,7 +255,6 @@ class Reader {
   const Team team_;
   const int first_stripe_, stripe_step_;
   int turn_ = 0;
-  Summary head_{0.f, 0.f, kNone};
 };
 
 }  // namespace specdec::cuda

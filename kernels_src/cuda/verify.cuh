@@ -58,7 +58,7 @@ SPECDEC_INLINE void verify(const VerifyArgs& args, const Request& request, Leade
 }
 
 template <class Traits>
-__global__ void __maxnreg__(64)
+__global__ void __maxnreg__(Traits::kRegisters)
     verify_kernel(const __grid_constant__ VerifyArgs args, Packing packing, bool looks_ahead,
                   int scouts, Mailbox* mailboxes) {
   constexpr bool kExtras = Traits::kExtras;

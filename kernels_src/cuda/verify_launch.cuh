@@ -15,6 +15,30 @@ inline Packing packing_of(const VerifyArgs& args) {
   return alike ? of(args.target) : Packing::kNone;
 }
 
+// As many readers to a row as keeps all teams resident. If even few do not, enough for a quick
+// step, as the last requests of a batch walk alone. Extras mean more steps, so they always get that
+// many.
+inline Schedule choose_team(int64_t teams, int stripes, bool has_extras, const Capacity& capacity) {
+  const auto team_of = [&](int tiles_each, int warps) {
+    const int readers = divide_up(stripes, tiles_each);
+    const int blocks = std::min<int>(divide_up(readers, warps), 16);
+    return Schedule{blocks, int(divide_up(readers, blocks)), 0};
+  };
+  if (has_extras) {
+    const int64_t room = capacity.processors * capacity.warps / teams;
+    return team_of(stripes <= room ? 1 : stripes <= 2 * room ? 2 : 4, 8);
+  }
+  for (int tiles_each : {1, 2, 4, 8}) {
+    for (int warps : {4, 8}) {
+      const Schedule team = team_of(tiles_each, warps);
+      // Not every group of processors is large enough for the largest clusters.
+      const int processors = team.blocks > 8 ? capacity.processors * 7 / 8 : capacity.processors;
+      if (teams * team.blocks <= processors * (capacity.warps / (team.warps + 1))) return team;
+    }
+  }
+  return team_of(4, 4);
+}
+
 inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity, Schedule s) {
   // Scouts read rows that the walk may never reach. That pays for about as many bytes as memory
   // could deliver while a walker waited on its rows one after another.
@@ -28,23 +52,19 @@ inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity
   s.teams = std::clamp<int64_t>(s.teams ? s.teams : futile ? 1 : affordable, 1, args.nodes);
   if (args.children) s.teams = args.nodes;
 
-  // As many readers to a row as keeps every team resident, but enough for a quick step in any case:
-  // the last requests of a batch walk alone. Extras mean more steps and more messages, which
-  // favours more readers in fewer blocks.
-  const int stripes = stripe_count(args.token_limit), block_readers = args.has_extras ? 8 : 4;
-  int64_t room = capacity.processors * capacity.warps / (args.requests * s.teams);
-  if (!args.has_extras) room -= room / (block_readers + 1);
-  int readers = stripes;
-  for (int halvings = 0; halvings < 2 && readers > room; ++halvings) {
-    readers = divide_up(readers, 2);
-  }
-  if (!s.blocks)
-    s.blocks =
-        std::min<int>(divide_up(readers, block_readers), args.has_extras && s.teams > 1 ? 8 : 16);
-  const int wanted = s.blocks, most = std::min(capacity.team_blocks, stripes);
+  const int stripes = stripe_count(args.token_limit);
+  const Schedule team = choose_team(args.requests * s.teams, stripes, args.has_extras, capacity);
+  // Extras mean more messages between the blocks, which scouts all send at once.
+  const int wanted =
+      s.blocks ? s.blocks : std::min(team.blocks, args.has_extras && s.teams > 1 ? 8 : 16);
+  const int most = std::min(capacity.team_blocks, stripes);
   for (s.blocks = 1; s.blocks < wanted && 2 * s.blocks <= most;) s.blocks *= 2;
-  if (!s.warps) s.warps = divide_up(readers, s.blocks);
-  s.warps = std::min(s.warps, (readers > room ? capacity.warps / 2 : capacity.block_warps) - 1);
+  if (!s.warps) s.warps = divide_up(std::min(team.blocks * team.warps, stripes), s.blocks);
+  // One block's pauses are filled by another on the same processor, if there are that many.
+  const bool crowded = args.requests * s.teams * s.blocks > capacity.processors;
+  s.warps = std::min(s.warps, (crowded ? std::min(capacity.warps / 2 + 1, capacity.block_warps)
+                                       : capacity.block_warps) -
+                                  1);
 
   constexpr int64_t kMailboxes = Workspaces::kBytes / sizeof(Mailbox);
   if (!args.children)
