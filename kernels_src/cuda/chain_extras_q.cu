@@ -2,6 +2,6 @@
 
 namespace specdec::cuda {
 
-template void launch_verify<kWithQ | kExtras>(const VerifyArgs&, const Launch&);
+template void launch_verify<kUsesQ | kUsesExtras>(const VerifyArgs&, const Launch&);
 
 }  // namespace specdec::cuda

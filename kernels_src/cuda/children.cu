@@ -3,7 +3,7 @@
 namespace specdec {
 
 void run(const VerifyArgs& args, const Launch& launch) {
-  cuda::launch_verify<cuda::kDraws>(args, launch);
+  cuda::launch_verify<cuda::kUsesDraws>(args, launch);
 }
 
 }  // namespace specdec

@@ -12,16 +12,16 @@ namespace specdec::cuda {
 
 // What a kernel is built for. Code that a call cannot need costs it registers and time, even when
 // it is branched around, so each common kind of call has a kernel without it.
-enum Feature { kWithQ = 1, kExtras = 2, kTrees = 4, kBlockRule = 8, kDraws = 16 };
+enum Feature { kUsesQ = 1, kUsesExtras = 2, kUsesTrees = 4, kUsesBlockRule = 8, kUsesDraws = 16 };
 
 template <int kFeatures>
 struct Traits {
-  static constexpr bool kTakesQ = kFeatures & kWithQ, kTakesFixed = !kTakesQ;
-  static constexpr bool kTakesTrees = kFeatures & kTrees, kTakesChains = !kTakesTrees;
-  static constexpr bool kExtras = kFeatures & cuda::kExtras;  // then the rule is an argument
-  static constexpr bool kDrawsChildren = kFeatures & kDraws;
+  static constexpr bool kTakesQ = kFeatures & kUsesQ, kTakesFixed = !kTakesQ;
+  static constexpr bool kTakesTrees = kFeatures & kUsesTrees, kTakesChains = !kTakesTrees;
+  static constexpr bool kExtras = kFeatures & kUsesExtras;  // then the rule is an argument
+  static constexpr bool kDrawsChildren = kFeatures & kUsesDraws;
   static constexpr int kRegisters = kTakesQ || kExtras ? 64 : 56;
-  static constexpr Rule kRule = kFeatures & kBlockRule ? Rule::kBlock : Rule::kToken;
+  static constexpr Rule kRule = kFeatures & kUsesBlockRule ? Rule::kBlock : Rule::kToken;
 };
 
 // A `Pass` without what is the same for the whole launch.

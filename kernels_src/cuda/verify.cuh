@@ -34,7 +34,7 @@ SPECDEC_INLINE void verify(const VerifyArgs& args, const Request& request, Leade
                            const Team& team, Node* nodes, int home, int scouts,
                            Mailbox* mailboxes) {
   Verifier<Leader<Traits>> verifier(args, request, leader, Scratch(nodes, args.nodes));
-  constexpr int kWords = kExtras           ? Opened::kAllWords
+  constexpr int kWords = Traits::kExtras   ? Opened::kAllWords
                          : Traits::kTakesQ ? Opened::kSampledWords
                                            : Opened::kFixedWords;
   // Each block of a scout posts to the block of the same rank in the walker.

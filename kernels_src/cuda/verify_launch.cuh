@@ -90,8 +90,9 @@ void launch_verify(const VerifyArgs& args, const Launch& launch) {
 }
 
 // The larger kernels are in translation units of their own, so that they compile side by side.
-extern template void launch_verify<kExtras>(const VerifyArgs&, const Launch&);
-extern template void launch_verify<kWithQ | kExtras>(const VerifyArgs&, const Launch&);
-extern template void launch_verify<kTrees | kWithQ | kExtras>(const VerifyArgs&, const Launch&);
+extern template void launch_verify<kUsesExtras>(const VerifyArgs&, const Launch&);
+extern template void launch_verify<kUsesQ | kUsesExtras>(const VerifyArgs&, const Launch&);
+extern template void launch_verify<kUsesTrees | kUsesQ | kUsesExtras>(const VerifyArgs&,
+                                                                      const Launch&);
 
 }  // namespace specdec::cuda
