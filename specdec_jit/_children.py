@@ -2,7 +2,8 @@
 
 import torch
 
-from ._kernels import kernels
+from ._checks import expect_main
+from ._launch import launch
 from ._seeds import Floats, Ints, seed_and_offset
 from ._verify import drafting_code
 
@@ -36,15 +37,15 @@ def draw_children(
         int32 [B, M, count]. A child is -1 if no possible token is left for it, or if its row,
         temperature or node number is bad.
     """
-    module = kernels("children", "draft_logits", draft_logits)
+    expect_main("draft_logits", draft_logits)
     if type(count) is not int or not 1 <= count < 1024:
         raise ValueError(f"count must be an int from 1 to 1023, got {count!r}")
     code = 0 if drafting is None else drafting_code(drafting)
     device = draft_logits.device
     seed, offset = seed_and_offset(seed, offset, generator, temperature if code else 0, device)
     out = draft_logits.new_empty((*draft_logits.shape[:2], count), dtype=torch.int32)
+    rows = out.view(-1, count)
     sampling = None, temperature, 0, 1.0, 0.0, seed, offset, None
-    module.draw_children(
-        draft_logits, nodes, count, code, *sampling, out.view(-1, count), bool(enable_pdl)
-    )
+    values = (draft_logits, nodes, count, code, *sampling, rows, bool(enable_pdl))
+    launch("children", "draw_children", values, (rows,))
     return out

@@ -40,23 +40,9 @@ def target_of(device: torch.device) -> Target:
     return Target(major * 10 + minor)
 
 
-def kernels(module: str, argument: str, tensor: torch.Tensor) -> Any:
-    """Return the functions of `module` for the device of `tensor`, the call's `argument`."""
-    expect_tensor(argument, tensor)
-    key = (module, tensor.device)
+def kernels(module: str, device: torch.device) -> Any:
+    """Return the functions of `module` for `device`."""
+    key = (module, device)
     if key not in _loaded:
-        if tensor.device.type not in ("cpu", "cuda"):
-            raise ValueError(f"{argument} must be on a CPU or CUDA device, got {tensor.device}")
-        _loaded[key] = load(MODULES[module], target_of(tensor.device))
+        _loaded[key] = load(MODULES[module], target_of(device))
     return _loaded[key]
-
-
-def expect_tensor(argument: str, value: object) -> None:
-    if not isinstance(value, torch.Tensor):
-        raise TypeError(f"{argument} must be a tensor, got {type(value).__name__}")
-
-
-def expect_ids(argument: str, value: torch.Tensor) -> None:
-    expect_tensor(argument, value)
-    if value.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{argument} must be int32 or int64, got {value.dtype}")

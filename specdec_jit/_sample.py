@@ -2,7 +2,8 @@
 
 import torch
 
-from ._kernels import kernels
+from ._checks import expect_main
+from ._launch import launch
 from ._seeds import Floats, Ints, as_int64, seed_and_offset
 
 
@@ -26,7 +27,7 @@ def sample(
     `verify_chain` with no drafts draws the same tokens and also reports such rows,
     log-probabilities and stops.
     """
-    module = kernels("chain", "logits", logits)
+    expect_main("logits", logits)
     seed, offset = seed_and_offset(seed, offset, generator, temperature, logits.device)
     out = logits.new_empty(logits.shape[:1], dtype=torch.int32)
     sampling = (
@@ -39,5 +40,6 @@ def sample(
         offset,
         token_bitmask,
     )
-    module.sample(logits, *sampling, out, bool(enable_pdl))
+    values = (logits, *sampling, out, bool(enable_pdl))
+    launch("chain", "sample", values, (out,))
     return out

@@ -21,7 +21,7 @@ def seed_and_offset(
 
 
 def _is_greedy(temperature: Floats) -> bool:
-    return isinstance(temperature, int | float) and temperature == 0
+    return isinstance(temperature, (int, float)) and temperature == 0
 
 
 def _draw_seed(generator: torch.Generator | None, device: torch.device) -> torch.Tensor:

@@ -2,7 +2,8 @@
 
 import torch
 
-from ._kernels import kernels
+from ._checks import expect_main
+from ._launch import launch
 from ._seeds import Floats
 
 _OUT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
@@ -30,12 +31,13 @@ def softmax(
         out: where to write. Shaped like `logits`, and contiguous in its last dimension.
         out_dtype: float32, float16 or bfloat16. With `out`, it may be left at its default.
     """
-    module = kernels("softmax", "logits", logits)
+    expect_main("logits", logits)
     if out_dtype not in _OUT_DTYPES:
         raise TypeError(f"out_dtype must be float32, float16 or bfloat16, got {out_dtype}")
     if out is None:
         out = torch.empty_like(logits, dtype=out_dtype, memory_format=torch.contiguous_format)
     elif isinstance(out, torch.Tensor) and out_dtype not in (torch.float32, out.dtype):
         raise TypeError(f"out is {out.dtype}, but out_dtype is {out_dtype}")
-    module.softmax(logits, 1.0 if temperature is None else temperature, out, bool(enable_pdl))
+    values = (logits, 1.0 if temperature is None else temperature, out, bool(enable_pdl))
+    launch("softmax", "softmax", values, (out,))
     return out

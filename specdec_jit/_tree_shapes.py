@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ._kernels import expect_ids
+from ._checks import expect_ids
 
 
 def parents_from_choices(
@@ -59,7 +59,9 @@ def parents_from_links(first_child: torch.Tensor, next_sibling: torch.Tensor) ->
     own = torch.arange(size, device=first_child.device).expand_as(first_child)
     before = _link(next_sibling, own, size)
     eldest = before.where(before >= 0, own)
-    for _ in range(max(size - 2, 0).bit_length()):  # each round doubles the distance covered
+    covered = 1
+    while covered < size:
+        covered *= 2
         eldest = eldest.gather(-1, eldest)
     return _link(first_child, own, size).gather(-1, eldest)
 

@@ -1,10 +1,11 @@
 """The bookkeeping around a tree's verification. Each function is one launch, with no wait."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from ._kernels import kernels
+from ._checks import expect_main
+from ._launch import launch
 from ._seeds import Ints
 
 
@@ -14,11 +15,12 @@ def tree_positions(parents: torch.Tensor, start: Ints = 0) -> torch.Tensor:
     `parents` is [N] or [B, N], and `start` an int or [B]. The result is int64, and is [N] only if
     neither has a batch. A node whose parent does not precede it counts as a root.
     """
-    module, batch = _for_tree(parents)
+    batch = _batch_of(parents)
     if not batch and isinstance(start, torch.Tensor):
         batch = start.shape[:1]
     positions = parents.new_empty((*batch, parents.shape[-1]), dtype=torch.int64)
-    module.ancestry(parents, start, batch.numel(), positions, None, None)
+    values = (parents, start, batch[0] if batch else 1, positions, None, None)
+    launch("steps", "ancestry", values, (positions,))
     return positions
 
 
@@ -28,20 +30,27 @@ def tree_mask(parents: torch.Tensor, *, packed: bool = False) -> torch.Tensor:
     For `parents` [N] or [B, N] the result is bool [..., N, N]. Packed, it is int32
     [..., N, ceil(N / 32)], where bit j % 32 of word j // 32 stands for node j.
     """
-    module, batch = _for_tree(parents)
+    batch = _batch_of(parents)
     size = parents.shape[-1]
     width, dtype = (-(-size // 32), torch.int32) if packed else (size, torch.bool)
     mask = parents.new_empty((*parents.shape, width), dtype=dtype)
-    module.ancestry(parents, 0, batch.numel(), None, *((None, mask) if packed else (mask, None)))
+    values = (
+        parents,
+        0,
+        batch[0] if batch else 1,
+        None,
+        *((None, mask) if packed else (mask, None)),
+    )
+    launch("steps", "ancestry", values, (mask,))
     return mask
 
 
-def _for_tree(parents: torch.Tensor) -> tuple[Any, torch.Size]:
-    module = kernels("steps", "parents", parents)
+def _batch_of(parents: torch.Tensor) -> torch.Size:
+    expect_main("parents", parents)
     if parents.dim() not in (1, 2) or not 1 <= parents.shape[-1] <= 1024:
         shape = list(parents.shape)
         raise ValueError(f"parents must be [N] or [B, N] with N from 1 to 1024, got {shape}")
-    return module, parents.shape[:-1]
+    return parents.shape[:-1]
 
 
 class Compaction(NamedTuple):
@@ -62,12 +71,13 @@ def compaction(
 
     Node n of request b is taken to be at `start[b] + n`. `cu_rows` is that of the verification.
     """
-    module = kernels("steps", "nodes", nodes)
+    expect_main("nodes", nodes)
     if nodes.dim() != 2 or not 1 <= nodes.shape[1] <= 1024:
         raise ValueError(f"nodes must be [B, N] with N from 1 to 1024, got {list(nodes.shape)}")
     shapes = nodes.shape, nodes.shape, nodes.shape[:1]
     indices = Compaction(*(nodes.new_empty(shape, dtype=torch.int64) for shape in shapes))
-    module.compaction(nodes, start, cu_rows, *indices)
+    values = (nodes, start, cu_rows, *indices)
+    launch("steps", "compaction", values, tuple(indices))
     return indices
 
 
@@ -99,7 +109,7 @@ def extract_draft_tokens(
         int32 [B]: 0, or `Status.BAD_LAYOUT` if an index is out of range or the layer overflows its
         columns. Then nothing was written.
     """
-    module = kernels("steps", "new_draft_tokens", new_draft_tokens)
+    expect_main("new_draft_tokens", new_draft_tokens)
     if new_draft_tokens.dim() != 3:
         shape = list(new_draft_tokens.shape)
         raise ValueError(f"new_draft_tokens must have shape [B, rows, max_top_k], got {shape}")
@@ -115,5 +125,6 @@ def extract_draft_tokens(
             raise ValueError(f"{name} is {given}, which does not fit shape {list(tensor.shape)}")
     status = new_draft_tokens.new_empty(len(new_draft_tokens), dtype=torch.int32)
     indices = tokens_gather_idx, top_k_list, draft_tokens_indices_cumsum, cur_draft_idx
-    module.extract(new_draft_tokens, draft_tokens_buffer, *indices, status)
+    values = (new_draft_tokens, draft_tokens_buffer, *indices, status)
+    launch("steps", "extract", values, (draft_tokens_buffer, status))
     return status

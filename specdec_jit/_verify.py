@@ -2,7 +2,8 @@
 
 import torch
 
-from ._kernels import expect_tensor, kernels
+from ._checks import expect_main, expect_tensor
+from ._launch import launch
 from ._result import VerifyResult
 from ._seeds import Floats, Ints, as_int64, seed_and_offset
 from ._vocabulary import DraftVocabulary, places_of
@@ -84,12 +85,12 @@ def verify_chain(
         ValueError, TypeError: for a bad argument, before anything is launched. Bad values inside
             tensors set `status` instead.
     """
-    module = kernels("chain", "target_logits", target_logits)
+    expect_main("target_logits", target_logits)
     has_q = draft_logits is not None or draft_probs is not None
     cuts = stop_tokens is not None or max_tokens is not None
     out = _result(out, target_logits, "draft_tokens", draft_tokens, False, logprobs, cuts)
     seed, offset = seed_and_offset(seed, offset, generator, temperature, target_logits.device)
-    module.verify_chain(
+    values = (
         *(target_logits, draft_tokens, cu_rows),
         *(slots, temperature, as_int64("top_k", top_k), top_p, min_p, seed, offset, token_bitmask),
         *(draft_logits, draft_probs, draft_temperature, *places_of(draft_vocabulary)),
@@ -99,6 +100,7 @@ def verify_chain(
         *(bool(logprobs), out.logprobs, out.num_emitted, out.finish),
         bool(enable_pdl),
     )
+    launch("chain", "verify_chain", values, _tensors(out))
     return out
 
 
@@ -150,12 +152,12 @@ def verify_tree(
     Returns:
         The result, whose `nodes` holds the accepted path.
     """
-    module = kernels("tree", "target_logits", target_logits)
+    expect_main("target_logits", target_logits)
     has_q = draft_logits is not None or draft_probs is not None
     cuts = stop_tokens is not None or max_tokens is not None
     out = _result(out, target_logits, "tokens", tokens, True, logprobs, cuts)
     seed, offset = seed_and_offset(seed, offset, generator, temperature, target_logits.device)
-    module.verify_tree(
+    values = (
         *(target_logits, tokens, parents, None, _drafting(drafting, has_q), cu_rows),
         *(slots, temperature, as_int64("top_k", top_k), top_p, min_p, seed, offset, token_bitmask),
         *(draft_logits, draft_probs, draft_temperature, *places_of(draft_vocabulary)),
@@ -165,6 +167,7 @@ def verify_tree(
         *(bool(logprobs), out.logprobs, out.num_emitted, out.finish),
         *(out.nodes, bool(enable_pdl)),
     )
+    launch("tree", "verify_tree", values, _tensors(out))
     return out
 
 
@@ -179,12 +182,25 @@ def verify_longest_match(
 ) -> None:
     """The match rule for trees whose siblings may repeat: of the longest paths, the lowest rank."""
     temperature, seed, offset = randomness
-    kernels("tree", "logits", logits).verify_tree(
+    values = (
         *(logits, tokens, parents, ranks, 0, cu_rows),
         *(None, temperature, 0, 1.0, 0.0, seed, offset, None),
         *(None, None, None, None, 0),
         *(len(_RULES), 0.0, 0.0, None, None),
         *(out.tokens, out.num_accepted, out.status, False, None, None, None, out.nodes, False),
+    )
+    launch("tree", "verify_tree", values, _tensors(out))
+
+
+def _tensors(out: VerifyResult) -> tuple[torch.Tensor | None, ...]:
+    return (
+        out.tokens,
+        out.num_accepted,
+        out.status,
+        out.nodes,
+        out.logprobs,
+        out.num_emitted,
+        out.finish,
     )
 
 

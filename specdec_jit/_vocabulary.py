@@ -2,7 +2,7 @@
 
 import torch
 
-from ._kernels import expect_ids
+from ._checks import expect_ids
 
 _MAX_VOCABULARY = 2**22
 

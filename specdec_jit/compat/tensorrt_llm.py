@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import torch
 
-from .._kernels import expect_ids, expect_tensor, kernels
+from .._checks import expect_ids, expect_main, expect_tensor
+from .._launch import launch
 from .._result import VerifyResult
 from .._seeds import Ints, seed_and_offset
 from .._tree_step import extract_draft_tokens
@@ -59,7 +60,7 @@ def eagle_sample_and_accept_draft_tokens(
             `generator` as `verify_chain` does.
         status: int32 [B], to receive the `Status` flags, for which the plugin has no output.
     """
-    steps = kernels("steps", "logits", logits)
+    expect_main("logits", logits)
     expect_ids("draft_tokens", draft_tokens)
     if logits.dim() != 2:
         raise ValueError(f"logits must have shape [rows, V], got {list(logits.shape)}")
@@ -70,21 +71,22 @@ def eagle_sample_and_accept_draft_tokens(
     heat = 0.0 if greedy_sampling or temperature is None else temperature
     randomness = heat, *seed_and_offset(seed, offset, generator, heat, logits.device)
 
+    # A tensor each: torch.compile loses the offsets of written views of one dynamic tensor.
     def ints(*shape: int) -> torch.Tensor:
         return logits.new_empty(shape, dtype=torch.int32)
 
     batch, drafts = draft_tokens.shape
-    tokens, parents, first_paths, picks, nodes = ints(5, batch, drafts + 1)
-    accepted, flags = ints(2, batch)
+    tokens, parents, first_paths, picks, nodes = (ints(batch, drafts + 1) for _ in range(5))
+    accepted, flags = ints(batch), ints(batch)
     cu_rows = logits.new_empty(batch + 1, dtype=torch.int64)
-    steps.eagle_inputs(
-        logits, draft_tokens, draft_lens, paths, tokens, parents, first_paths, cu_rows
-    )
+    values = (logits, draft_tokens, draft_lens, paths, tokens, parents, first_paths, cu_rows)
+    launch("steps", "eagle_inputs", values, values[4:])
     result = VerifyResult(picks, accepted, flags if status is None else status, nodes)
     verify_longest_match(logits, tokens, parents, first_paths, cu_rows, randomness, result)
-    counts, best, last, rows, lens = ints(5, batch)
+    counts, best, last, rows, lens = (ints(batch) for _ in range(5))
     outputs = EagleOutputs(
         ints(batch, paths.shape[2]), counts, best, last, rows, ints(batch, drafts), lens
     )
-    steps.eagle_outputs(picks, nodes, accepted, first_paths, cu_rows, *outputs)
+    verdict = (picks, nodes, accepted, first_paths, cu_rows, *outputs)
+    launch("steps", "eagle_outputs", verdict, tuple(outputs))
     return outputs

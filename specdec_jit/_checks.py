@@ -1,0 +1,21 @@
+"""The checks that have to come before outputs are allocated. The kernels' exports do the rest."""
+
+import torch
+
+
+def expect_tensor(argument: str, value: object) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{argument} must be a tensor, got {type(value).__name__}")
+
+
+def expect_main(argument: str, value: torch.Tensor) -> None:
+    """Check the tensor that decides where a call runs."""
+    expect_tensor(argument, value)
+    if not (value.is_cuda or value.is_cpu):
+        raise ValueError(f"{argument} must be on a CPU or CUDA device, got {value.device}")
+
+
+def expect_ids(argument: str, value: torch.Tensor) -> None:
+    expect_tensor(argument, value)
+    if value.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{argument} must be int32 or int64, got {value.dtype}")

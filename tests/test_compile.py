@@ -1,0 +1,92 @@
+"""Every op passes through torch.compile as one graph."""
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import specdec_jit as s
+from helpers import chains, fields, links_of, mixed_filters, paths_of, trees
+from specdec_jit.compat.tensorrt_llm import eagle_sample_and_accept_draft_tokens
+
+
+def chain_step(arguments):
+    logits = arguments["target_logits"] * 2
+    result = s.verify_chain(
+        **arguments | {"target_logits": logits}, rule="block", logprobs=True, max_tokens=3
+    )
+    return (
+        result,
+        s.softmax(logits, 0.5),
+        s.sample(logits[:, 0], top_k=5, seed=3, offset=len(logits)),
+    )
+
+
+def tree_step(arguments, paths, links):
+    logits, tokens, parents = (arguments[name] for name in ("target_logits", "tokens", "parents"))
+    result = s.verify_tree(**arguments)
+    children = s.draw_children(logits, torch.arange(5), 2, drafting="mixed", seed=arguments["seed"])
+    buffer, layer = torch.zeros_like(tokens), [torch.tensor(x) for x in ([1, 0], [2, 1], [1, 4])]
+    lens = tokens[:, 0] * 0 + 4
+    return (
+        *(result, children, s.extract_draft_tokens(children, buffer, *layer, 0), buffer),
+        *(s.tree_mask(parents), s.tree_positions(parents, arguments["offset"])),
+        *s.compaction(result.nodes, 7),
+        *(s.parents_from_paths(paths, 5), s.parents_from_links(*links)),
+        *eagle_sample_and_accept_draft_tokens(
+            logits.flatten(0, 1), tokens[:, 1:], lens, None, None, paths
+        ),
+    )
+
+
+def inputs_for(step, batch):
+    if step is chain_step:
+        return [chains(batch, 3, 40) | mixed_filters(batch)]
+    parents = torch.tensor([-1, 0, 0, 1, 2])
+    paths = paths_of(parents, 3).repeat(batch, 1, 1)
+    return [trees(batch, parents, 40, drafting="mixed"), paths, links_of(parents)]
+
+
+@pytest.mark.parametrize("step", [chain_step, tree_step])
+def test_one_graph_serves_every_batch_size(device, step):
+    torch._dynamo.reset()
+    counter = CompileCounterWithBackend("inductor")
+    compiled = torch.compile(step, fullgraph=True, backend=counter)
+    for batch in (6, 7, 11, 30):  # the second call makes the batch size dynamic
+        inputs = inputs_for(step, batch)
+        (result, *others), (expected, *expected_others) = compiled(*inputs), step(*inputs)
+        assert fields(result) == fields(expected)
+        assert all(map(torch.equal, others, expected_others))
+    assert counter.frame_count == 2
+
+
+def test_unseeded_draws_are_fresh_and_out_is_written(device):
+    torch._dynamo.reset()
+    logits, tokens = torch.zeros(20, 2, 1000), torch.zeros(20, 1).int()
+    out = s.verify_chain(logits, tokens)
+    compiled = torch.compile(lambda: s.verify_chain(logits, tokens, out=out), fullgraph=True)
+    drawn = []
+    for _ in range(3):
+        drawn.append(tuple(out.tokens[:, 0].tolist()))
+        compiled()
+    assert len(set(drawn)) == 3
+
+
+@pytest.mark.parametrize("step", [chain_step, tree_step])
+def test_opcheck_passes_on_every_launch(device, step, monkeypatch):
+    calls, operator = [], torch.ops.specdec_jit.launch.default
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is operator:
+                calls.append(args)
+            return function(*args, **kwargs or {})
+
+    inputs = inputs_for(step, 3)
+    with monkeypatch.context() as patch, Recorder():
+        patch.setattr(torch.compiler, "is_compiling", lambda: True)
+        step(*inputs)
+    assert len(calls) >= 3
+    for call in calls:
+        own = [[x.clone() for x in tensors] for tensors in call[3:5]]
+        torch.library.opcheck(operator, (*call[:3], *own, *call[5:]))
