@@ -8,7 +8,7 @@ use_venv() {
   . .venv/bin/activate
   local stamp=".venv/installed-$extras"
   if ! cmp -s pyproject.toml "$stamp"; then
-    # With no GPU, the torch that the tests are developed against, of which there is a CPU build.
+    # With no GPU driver to suit, take the torch that the project is developed against.
     command -v nvidia-smi >/dev/null || python -m pip install --quiet torch==2.13.0
     python -m pip install --quiet --editable ".[$extras]"
     cp pyproject.toml "$stamp"

@@ -38,14 +38,17 @@ def draw_children(
         temperature or node number is bad.
     """
     expect_main("draft_logits", draft_logits)
+    if draft_logits.dim() != 3:
+        raise ValueError(f"draft_logits must have shape [B, M, V], got {list(draft_logits.shape)}")
+    batch, rows, _ = draft_logits.shape
     if type(count) is not int or not 1 <= count < 1024:
         raise ValueError(f"count must be an int from 1 to 1023, got {count!r}")
     code = 0 if drafting is None else drafting_code(drafting)
     device = draft_logits.device
     seed, offset = seed_and_offset(seed, offset, generator, temperature if code else 0, device)
-    out = draft_logits.new_empty((*draft_logits.shape[:2], count), dtype=torch.int32)
-    rows = out.view(-1, count)
+    # The kernel writes the tensor itself: torch.compile can freeze the shape of a written view.
+    out = draft_logits.new_empty((batch * rows, count), dtype=torch.int32)
     sampling = None, temperature, 0, 1.0, 0.0, seed, offset, None
-    values = (draft_logits, nodes, count, code, *sampling, rows, bool(enable_pdl))
-    launch("children", "draw_children", values, (rows,))
-    return out
+    values = (draft_logits, nodes, count, code, *sampling, out, bool(enable_pdl))
+    launch("children", "draw_children", values, (out,))
+    return out.view(batch, rows, count)
