@@ -82,7 +82,7 @@ def verify_chain(
         enable_pdl: use programmatic dependent launch. No effect before sm_90 or on the CPU.
 
     Raises:
-        ValueError, TypeError: for a bad argument, before anything is launched. Bad values inside
+        ValueError, TypeError: for a bad argument, before the launch. Bad values inside
             tensors set `status` instead.
     """
     expect_main("target_logits", target_logits)
@@ -135,7 +135,7 @@ def verify_tree(
 ) -> VerifyResult:
     """Decide which path through each tree of drafts stands and which token follows, in one launch.
 
-    Only the rows that the walk reaches are read. Arguments not listed are those of `verify_chain`.
+    Only the rows that the walk reaches matter. Arguments not listed are those of `verify_chain`.
 
     Args:
         target_logits: [B, N, V], or [rows, V] with `cu_rows`, in which case a request has only as
