@@ -46,7 +46,6 @@ def draw_children(
     code = 0 if drafting is None else drafting_code(drafting)
     device = draft_logits.device
     seed, offset = seed_and_offset(seed, offset, generator, temperature if code else 0, device)
-    # The kernel writes the tensor itself: torch.compile can freeze the shape of a written view.
     out = draft_logits.new_empty((batch * rows, count), dtype=torch.int32)
     sampling = None, temperature, 0, 1.0, 0.0, seed, offset, None
     values = (draft_logits, nodes, count, code, *sampling, out, bool(enable_pdl))

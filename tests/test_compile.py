@@ -25,8 +25,10 @@ def chain_step(arguments):
 def tree_step(arguments, paths, links):
     logits, tokens, parents = (arguments[name] for name in ("target_logits", "tokens", "parents"))
     result = s.verify_tree(**arguments)
-    children = s.draw_children(logits, torch.arange(5), 2, drafting="mixed", seed=arguments["seed"])
-    buffer, layer = torch.zeros_like(tokens), [torch.tensor(x) for x in ([1, 0], [2, 1], [1, 4])]
+    nodes = torch.arange(5, device=logits.device)
+    children = s.draw_children(logits, nodes, 2, drafting="mixed", seed=arguments["seed"])
+    buffer = torch.zeros_like(tokens)
+    layer = [torch.tensor(x, device=logits.device) for x in ([1, 0], [2, 1], [1, 4])]
     lens = tokens[:, 0] * 0 + 4
     return (
         *(result, children, s.extract_draft_tokens(children, buffer, *layer, 0), buffer),
