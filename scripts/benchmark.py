@@ -16,8 +16,10 @@ from typing import Any
 
 import torch
 
-from bench import chains, softmax, trees
+from bench import adapters, chains, host, softmax, trees
 from bench.harness import DEVICE, Case, time_us
+
+FIGURES = {"tokens": "{:.2f} tok", "error": "{:.0e}", "mean": "mean {:.3g}"}
 
 
 def measure(case: Case, skip_peers: bool, bytes_per_us: float) -> dict[str, Any]:
@@ -34,7 +36,7 @@ def measure(case: Case, skip_peers: bool, bytes_per_us: float) -> dict[str, Any]
             continue
         figure, value = case.quality(name, results)
         row.setdefault(figure, {})[name] = value
-        if name == "ours":
+        if name == "ours" and case.needed_bytes:
             accepted = results[0] if results[0].is_floating_point() else torch.cat(results)
             row["floor"] = case.needed_bytes(accepted) / bytes_per_us
         del results
@@ -44,10 +46,12 @@ def measure(case: Case, skip_peers: bool, bytes_per_us: float) -> dict[str, Any]
 
 
 def describe(row: dict[str, Any]) -> str:
-    cells = [f"floor {row['floor']:.1f}"]
+    cells = [f"floor {row['floor']:.1f}"] if "floor" in row else []
     for name, us in row["us"].items():
-        note = f"{row['tokens'][name]:.2f} tok" if "tokens" in row else f"{row['error'][name]:.0e}"
-        cells.append(f"{name} {us:.1f} ({note})")
+        notes = (
+            form.format(row[figure][name]) for figure, form in FIGURES.items() if figure in row
+        )
+        cells.append(f"{name} {us:.1f} ({', '.join(notes)})")
     if "speedup" in row:
         cells.append(f"=> {row['speedup']:.2f}x the fastest peer")
     return " | ".join(cells)
@@ -63,15 +67,20 @@ def main() -> None:
     parser.add_argument("--only", default="", metavar="REGEX", help="run the cases that match")
     parser.add_argument("--skip-peers", action="store_true")
     parser.add_argument("--json", type=Path, help="also write the figures here")
+    parser.add_argument("--host", action="store_true", help="time eager calls on the host instead")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("The benchmark needs a CUDA GPU.")
+    if args.host:
+        for name, us in host.times():
+            print(f"{name:32} {us:.1f} microseconds")
+        return
 
     device, bytes_per_us = torch.cuda.get_device_name(), copy_bytes_per_us()
     print(f"{device}, copy {bytes_per_us / 1e6:.2f} TB/s, microseconds per call", flush=True)
     rows: dict[str, dict[str, Any]] = {}
     reported: set[tuple[str, str]] = set()
-    for name, make in chain(softmax.cases(), chains.cases(), trees.cases()):
+    for name, make in chain(softmax.cases(), chains.cases(), trees.cases(), adapters.cases()):
         if not re.search(args.only, name):
             continue
         torch.manual_seed(0)

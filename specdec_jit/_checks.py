@@ -19,3 +19,10 @@ def expect_ids(argument: str, value: torch.Tensor) -> None:
     expect_tensor(argument, value)
     if value.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"{argument} must be int32 or int64, got {value.dtype}")
+
+
+def refuse(**used: bool) -> None:
+    """Name the first of a peer's options that is in use and cannot be honoured."""
+    for option, is_used in used.items():
+        if is_used:
+            raise ValueError(f"{option} is not supported by specdec_jit")

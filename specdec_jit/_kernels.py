@@ -26,6 +26,7 @@ MODULES = {
     "chain": _module("chain", "verify", "chain", "chain_extras", "chain_extras_q"),
     "tree": _module("tree", "verify", "tree", "tree_q"),
     "children": _module("children", "verify", "children"),
+    "given": _module("given", "given", "given"),
     "steps": _module("steps", "steps", "steps"),
     "softmax": _module("softmax", "softmax", "softmax"),
 }

@@ -1,9 +1,16 @@
 """Turns a caller's choice of randomness into the seed and offset that the kernels take."""
 
+import hashlib
+import threading
+
 import torch
 
 Ints = int | torch.Tensor
 Floats = float | torch.Tensor
+
+# Far more than a torch op takes, so that another thread's share is never handed out again.
+_RESERVED = 1 << 24
+_reserving = threading.Lock()
 
 
 def seed_and_offset(
@@ -24,14 +31,34 @@ def _is_greedy(temperature: Floats) -> bool:
     return isinstance(temperature, (int, float)) and temperature == 0
 
 
-def _draw_seed(generator: torch.Generator | None, device: torch.device) -> torch.Tensor:
-    """Draw on the device, where torch keeps the draws fresh across replays of a CUDA graph."""
+def _draw_seed(generator: torch.Generator | None, device: torch.device) -> Ints:
     if generator is not None:
         if not isinstance(generator, torch.Generator):
             raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
         if generator.device.type != device.type:
             raise ValueError(f"generator is on {generator.device}, but the logits are on {device}")
+    if device.type == "cuda" and _runs_once(device):
+        return _reserve_seed(generator or torch.cuda.default_generators[device.index])
+    # On the device, torch keeps the draws fresh across replays of a graph.
     return torch.randint(2**63 - 1, (), dtype=torch.int64, device=device, generator=generator)
+
+
+def _runs_once(device: torch.device) -> bool:
+    """Whether a launch is surely not being recorded. torch tells only of the current device."""
+    return (
+        not torch.compiler.is_compiling()
+        and device.index == torch.cuda.current_device()
+        and not torch.cuda.is_current_stream_capturing()
+    )
+
+
+def _reserve_seed(generator: torch.Generator) -> int:
+    """Make a seed of a CUDA generator's state and advance it, which needs no launch."""
+    with _reserving:
+        offset = generator.get_offset()
+        generator.set_offset(offset + _RESERVED)
+    state = (generator.initial_seed() << 64 | offset).to_bytes(16, "little")
+    return int.from_bytes(hashlib.blake2s(state, digest_size=8).digest(), "little", signed=True)
 
 
 def as_int64(argument: str, value: Ints) -> Ints:

@@ -192,6 +192,29 @@ def verify_longest_match(
     launch("tree", "verify_tree", values, _tensors(out))
 
 
+def verify_chain_by_draft_slot(
+    logits: torch.Tensor,
+    tokens: torch.Tensor,
+    cu_rows: torch.Tensor,
+    randomness: tuple[Floats, Ints, Ints],
+    draft: tuple[torch.Tensor, torch.Tensor, Floats] | None,
+    rule: str,
+) -> VerifyResult:
+    """Packed chains whose `draft` is logits, each request's slot in them, and their temperature."""
+    temperature, seed, offset = randomness
+    draft_logits, slots, draft_temperature = draft or (None, None, None)
+    out = _result(None, logits, "draft_tokens", tokens, False, False, False)
+    values = (
+        *(logits, tokens, cu_rows),
+        *(slots, temperature, 0, 1.0, 0.0, seed, offset, None),
+        *(draft_logits, None, draft_temperature, None, 0),
+        *(_RULES.index(rule), 0.0, 0.0, None, None),
+        *(out.tokens, out.num_accepted, out.status, False, None, None, None, True),
+    )
+    launch("chain", "verify_chain_by_draft_slot", values, _tensors(out))
+    return out
+
+
 def _tensors(out: VerifyResult) -> tuple[torch.Tensor | None, ...]:
     return (
         out.tokens,

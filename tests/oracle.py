@@ -60,3 +60,37 @@ def typical_path(laws, tokens, parents, threshold, alpha, node=0):
             path, rest = typical_path(laws, tokens, parents, threshold, alpha, child)
             best = max(best, ([node, *path], p * rest), key=lambda found: (len(found[0]), found[1]))
     return best
+
+
+def by_running_sum(weights, coin):
+    """The first token at which the running sum is above that share of the total."""
+    return int((weights.cumsum(0) <= coin * weights.sum()).sum())
+
+
+def target_only_path(laws, tokens, parents, coins, last_coin, deepest, single=1.0, acc=1.0):
+    """SGLang's rule: the nodes visited, the last token, and the (node, token) pairs rejected."""
+    path, rejected = [0], []
+    while True:
+        node, total = path[-1], 0.0
+        left = laws[node].double().clone()
+        for child in children(tokens, parents, node) if len(path) <= deepest else []:
+            if (node, tokens[child]) in rejected:
+                continue
+            p = laws[node, tokens[child]].item()
+            total += p
+            if p > 0 and (coins[node] < total / max(acc, 1e-9) or p >= single):
+                path.append(child)
+                break
+            left[tokens[child]] = 0
+            rejected.append((node, tokens[child]))
+        else:
+            return path, by_running_sum(left, last_coin), rejected
+
+
+def token_rule_path(laws, draft_laws, tokens, coins, last_coin):
+    """The textbook rule on a chain whose root is `tokens[0]`: the nodes, and the last token."""
+    for node, token in enumerate(tokens[1:]):
+        p, q = laws[node].double(), draft_laws[node].double()
+        if not coins[node] * q[token] < p[token]:
+            return list(range(node + 1)), by_running_sum((p - q).clamp(min=0), last_coin)
+    return list(range(len(tokens))), by_running_sum(laws[-1].double(), last_coin)

@@ -3,6 +3,7 @@
 import torch
 
 from helpers import NAN, each_tensor, schedule
+from peer_inputs import adapter_inputs, call_every_adapter
 from specdec_jit import (
     DraftVocabulary,
     compaction,
@@ -46,5 +47,8 @@ with torch.device("cuda"):
     )
     extract_draft_tokens(**extraction())
     eagle_sample_and_accept_draft_tokens(*example())
+    for size, warps in [(7, 0), (5003, 3), (135000, 0)]:
+        with schedule(warps=warps):
+            call_every_adapter(*adapter_inputs(3, size))
 torch.cuda.synchronize()
 print("finished")

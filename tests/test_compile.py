@@ -1,5 +1,7 @@
 """Every op passes through torch.compile as one graph."""
 
+import copy
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -7,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import specdec_jit as s
 from helpers import chains, fields, links_of, mixed_filters, paths_of, trees
+from peer_inputs import adapter_inputs, call_every_adapter
 from specdec_jit.compat.tensorrt_llm import eagle_sample_and_accept_draft_tokens
 
 
@@ -41,7 +44,16 @@ def tree_step(arguments, paths, links):
     )
 
 
+def values_of(outputs):
+    return [fields(x) if isinstance(x, s.VerifyResult) else x.tolist() for x in outputs]
+
+
+STEPS = [chain_step, tree_step, call_every_adapter]
+
+
 def inputs_for(step, batch):
+    if step is call_every_adapter:
+        return adapter_inputs(batch, 40)
     if step is chain_step:
         return [chains(batch, 3, 40) | mixed_filters(batch)]
     parents = torch.tensor([-1, 0, 0, 1, 2])
@@ -49,16 +61,15 @@ def inputs_for(step, batch):
     return [trees(batch, parents, 40, drafting="mixed"), paths, links_of(parents)]
 
 
-@pytest.mark.parametrize("step", [chain_step, tree_step])
+@pytest.mark.parametrize("step", STEPS)
 def test_one_graph_serves_every_batch_size(device, step):
     torch._dynamo.reset()
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(step, fullgraph=True, backend=counter)
     for batch in (6, 7, 11, 30):  # the second call makes the batch size dynamic
         inputs = inputs_for(step, batch)
-        (result, *others), (expected, *expected_others) = compiled(*inputs), step(*inputs)
-        assert fields(result) == fields(expected)
-        assert all(map(torch.equal, others, expected_others))
+        expected = values_of(step(*copy.deepcopy(inputs)))
+        assert values_of(compiled(*inputs)) == expected
     assert counter.frame_count == 2
 
 
@@ -74,7 +85,7 @@ def test_unseeded_draws_are_fresh_and_out_is_written(device):
     assert len(set(drawn)) == 3
 
 
-@pytest.mark.parametrize("step", [chain_step, tree_step])
+@pytest.mark.parametrize("step", STEPS)
 def test_opcheck_passes_on_every_launch(device, step, monkeypatch):
     calls, operator = [], torch.ops.specdec_jit.launch.default
 

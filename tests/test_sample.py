@@ -3,7 +3,7 @@ import torch
 
 import oracle
 from helpers import DTYPES, INF, NAN, TRIALS, P, follows, misaligned, repeated
-from specdec_jit import sample
+from specdec_jit import _seeds, sample
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.6])
@@ -102,3 +102,34 @@ def test_every_bit_of_a_seed_counts(device):
     seeds = [0, 1, 2**32, 2**63, 2**64 - 1]
     assert len({tuple(sample(logits, seed=seed).tolist()) for seed in seeds}) == len(seeds)
     assert torch.equal(sample(logits, seed=-1), sample(logits, seed=2**64 - 1))
+
+
+@pytest.mark.gpu
+def test_a_seed_reserved_on_the_host_follows_the_generators_state(cuda):
+    logits, generator = torch.zeros(50, 1000), torch.cuda.default_generators[cuda.index]
+    torch.rand(3)
+    state = generator.get_state()
+    first, between, second = sample(logits), torch.rand(9), sample(logits)
+    assert not torch.equal(first, second)
+    generator.set_state(state)
+    assert not torch.equal(torch.rand(9), between)
+    generator.set_state(state)
+    assert torch.equal(sample(logits), first)
+
+
+def test_reserved_seeds_differ_by_seed_and_by_turn():
+    class Counting:
+        def __init__(self, seed):
+            self.initial_seed, self.offset = lambda: seed, 0
+
+        def get_offset(self):
+            return self.offset
+
+        def set_offset(self, offset):
+            assert offset % 4 == 0  # as torch demands
+            self.offset = offset
+
+    generators = [Counting(seed) for seed in (0, 1, 2**24, 2**64 - 1)]
+    seeds = [_seeds._reserve_seed(generator) for generator in generators * 50]
+    assert len(set(seeds)) == 200 and all(-(2**63) <= seed < 2**63 for seed in seeds)
+    assert _seeds._reserve_seed(Counting(0)) == seeds[0]

@@ -11,10 +11,13 @@ namespace {
 
 struct Values {
   const VerifyArgs& args;
-  int64_t slot;
+  int64_t index, slot;
 
-  float real(SettingName name) const { return args.settings[name].at(slot).load().real(); }
-  int64_t integer(SettingName name) const { return args.settings[name].at(slot).load().integer(); }
+  Number number(const Setting& setting) const {
+    return setting.at(setting.by_slot ? slot : index).load();
+  }
+  float real(SettingName name) const { return number(args.settings[name]).real(); }
+  int64_t integer(SettingName name) const { return number(args.settings[name]).integer(); }
 };
 
 }  // namespace
@@ -25,7 +28,7 @@ void run(const VerifyArgs& args, const Launch&) {
   cpu::Passes passes;
   for (int64_t index = 0; index < args.requests; ++index) {
     const Span span = span_of<true>(args, index);
-    const Request request(args, index, span, Values{args, span.slot}, true);
+    const Request request(args, index, span, Values{args, index, span.slot}, true);
     if (args.children) {
       for (int row = 0; row < args.nodes; ++row)
         draw_children(args, request, row, passes, scratch.nodes);

@@ -1,5 +1,5 @@
 #include "cuda/runtime.h"
-#include "cuda/warp.cuh"
+#include "cuda/team.cuh"
 
 namespace specdec {
 namespace cuda {
@@ -9,13 +9,16 @@ constexpr int kItemsPerBlock = 4;
 template <class OneStep>
 __global__ void step_kernel(const __grid_constant__ OneStep step, int64_t items) {
   const int64_t item = int64_t(blockIdx.x) * kItemsPerBlock + warp_id();
+  wait_for_inputs(0);
+  let_next_kernel_start();
   if (item < items) step.template apply<WarpLanes>(item);
 }
 
 template <class OneStep>
 void launch_step(const OneStep& step, int64_t items, const Launch& launch) {
-  Kernel(step_kernel<OneStep>)
-      .launch(launch, {}, divide_up(items, kItemsPerBlock), 1, kItemsPerBlock, 0, step, items);
+  static Kernel kernel(step_kernel<OneStep>);
+  kernel.launch(launch, kernel.capacity(launch.device), divide_up(items, kItemsPerBlock), 1,
+                kItemsPerBlock, 0, step, items);
 }
 
 }  // namespace cuda

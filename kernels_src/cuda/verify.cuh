@@ -78,7 +78,7 @@ __global__ void __maxnreg__(Traits::kRegisters)
       Reader<decltype(tile), Traits> reader(args, desk, team, warp);
       wait_for_inputs(low_bits(home_row));
       let_next_kernel_start();
-      if (args.cu_rows.data) {
+      if (args.cu_rows.data || (kExtras && args.target_by_slot)) {
         const Span span = span_of<kExtras>(args, index);
         home_row = home < span.rows ? home_row + span.first_row * args.target.row_stride : nullptr;
       }
@@ -92,7 +92,7 @@ __global__ void __maxnreg__(Traits::kRegisters)
   if constexpr (kExtras) desk.bins.clear();
   // Each lane fetches one setting and one node, ahead of the readers' flood of loads.
   const Setting own_setting = args.settings[min(lane_id(), kExtras ? kSettingCount - 1 : kOffset)];
-  const bool by_slot = kExtras && args.slots.data;
+  const bool by_slot = kExtras && own_setting.by_slot;
   const Cell setting_cell = own_setting.at(by_slot ? 0 : index);
   const NodeCells node_cells(args, index, lane_id(), Traits::kTakesTrees);
   wait_for_inputs(low_bits(setting_cell.address) | low_bits(node_cells.token.address) |

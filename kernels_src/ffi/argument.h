@@ -156,6 +156,14 @@ class Argument {
     return {nullptr, 0, uint64_t(value_.cast<int64_t>()), true};
   }
 
+  // Completes such a setting as one value for all, or a tensor of `count`.
+  Setting one_each(Setting setting, int64_t count) const {
+    if (!tensor_ || rank() == 0) return setting;
+    expect_shape({count});
+    setting.stride = stride(0);
+    return setting;
+  }
+
   void expect_writable() const {
     for (int axis = 0; axis < rank(); ++axis) {
       if (size(axis) > 1 && stride(axis) == 0 && tensor().numel() > 0) {

@@ -3,6 +3,7 @@
 
 #include <variant>
 
+#include "rules/layouts.h"
 #include "rules/request.h"
 #include "rules/softmax.h"
 #include "rules/steps.h"
@@ -24,10 +25,14 @@ struct Launch {
   Schedule schedule;
 };
 
+struct GivenArgs;
+
+void run(const GivenArgs& args, const Launch& launch);
 void run(const SoftmaxArgs& args, const Launch& launch);
 void run(const VerifyArgs& args, const Launch& launch);
 
-using Step = std::variant<Ancestry, Compaction, Extraction, EagleInputs, EagleOutputs>;
+using Step = std::variant<Ancestry, Compaction, Extraction, EagleInputs, EagleOutputs, VllmInputs,
+                          VllmOutputs>;
 void run(const Step& step, int64_t items, const Launch& launch);
 
 }  // namespace specdec

@@ -1,25 +1,21 @@
 // The arguments that all verifications share.
 #pragma once
 
+#include <utility>
 #include <vector>
 
-#include "ffi/launch.h"
+#include "ffi/arguments.h"
 
 namespace specdec {
 
-using tvm::ffi::PackedArgs;
-
-// Reads the values of a call, in the order in which specdec_jit passes them, into `args`.
-class Call {
+// Reads the values of a call into `args`.
+class Call : public Arguments {
  public:
-  Call(PackedArgs values, const char* logits_name) : values_(values), logits(logits_name, take()) {}
+  using Arguments::Arguments;
 
-  Argument next(const char* name) { return Argument(name, take(), logits); }
-
-  template <class T>
-  T next_as() {
-    return take().cast<T>();
-  }
+  const Argument& logits = main;  // the target's
+  VerifyArgs args{};
+  uint32_t settings_by_slot = ~0u;  // a bit for each SettingName that `slots` indexes, if given
 
   // All that chains and trees have in common, up to the launch.
   void read_verification(int draft_rows) {
@@ -49,12 +45,20 @@ class Call {
     args.token_limit = first.size;
   }
 
-  void read_sampling() {
-    const Argument slots = next("slots");
+  // Each request's one row is the one that its slot names.
+  void set_target_by_slot() {
+    args.target_by_slot = true;
+    args.target.row_stride = std::exchange(args.target.request_stride, 0);
+    slot_count_ = logits.size(0);
+  }
+
+  void read_sampling() { read_sampling(next("slots")); }
+
+  void read_sampling(const Argument& slots) {
     if (slots.is_given()) {
       slots.expect_shape({args.requests});
       args.slots = slots.ids();
-      args.has_extras = true;
+      args.has_extras = has_slots_ = true;
     } else {
       slot_count_ = args.requests;
     }
@@ -157,11 +161,6 @@ class Call {
  private:
   static constexpr int kMaxStopTokens = 1024;
 
-  AnyView take() {
-    TVM_FFI_ICHECK_LT(taken_, values_.size());
-    return values_[taken_++];
-  }
-
   template <class T>
   static Setting constant(T value) {
     return {nullptr, 0, bit_cast<uint64_t>(value), true};
@@ -175,10 +174,11 @@ class Call {
 
   void set(SettingName name, const Argument& argument, Setting setting) {
     if (argument.is_tensor() && argument.rank() > 0) {
-      const int64_t count = slots_of(argument);
+      setting.by_slot = has_slots_ && settings_by_slot >> name & 1;
+      const int64_t count = setting.by_slot ? slots_of(argument) : args.requests;
       if (!argument.has_shape({count}) && !argument.has_shape({count, 1})) {
         argument.bad_shape("[" + std::to_string(count) + "], one value per " +
-                           (args.slots.data ? "slot" : "request"));
+                           (setting.by_slot ? "slot" : "request"));
       }
       setting.stride = argument.stride(0);
     }
@@ -221,23 +221,8 @@ class Call {
     args.has_extras = true;
   }
 
-  PackedArgs values_;
-  int taken_ = 0;
   std::optional<int64_t> slot_count_;
-  bool cuts_ = false;
-
- public:
-  const Argument logits;  // the target's
-  VerifyArgs args{};
+  bool has_slots_ = false, cuts_ = false;
 };
 
 }  // namespace specdec
-
-// Exports a function that takes its arguments as one list.
-#define SPECDEC_EXPORT(name)                                                         \
-  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* values, \
-                                                     int32_t count, TVMFFIAny*) {    \
-    TVM_FFI_SAFE_CALL_BEGIN();                                                       \
-    specdec::name({reinterpret_cast<const tvm::ffi::AnyView*>(values), count});      \
-    TVM_FFI_SAFE_CALL_END();                                                         \
-  }

@@ -3,19 +3,45 @@
 namespace specdec {
 namespace {
 
-void sample(PackedArgs values) {
-  Call call(values, "logits");
+void read_rows_to_sample(Call& call) {
   if (call.logits.rank() != 2) call.logits.bad_shape("[B, V]");
   call.args.requests = call.logits.size(0);
   call.args.nodes = 1;
   call.set_target(call.logits.row());
-  call.read_sampling();
+}
+
+void launch_sampling(Call& call) {
   call.args.out_tokens = call.next("out").output<int32_t>({call.args.requests});
   call.launch();
 }
 
-void verify_chain(PackedArgs values) {
-  Call call(values, "target_logits");
+void sample(PackedArgs values) {
+  Call call(values, "logits");
+  read_rows_to_sample(call);
+  call.read_sampling();
+  launch_sampling(call);
+}
+
+// FlashInfer's sampling. `indices` gives each draw its row and that row's filters, but not its
+// seed.
+void sample_indexed(PackedArgs values) {
+  Call call(values, "logits");
+  VerifyArgs& args = call.args;
+  const Argument indices = call.next("indices");
+  read_rows_to_sample(call);
+  if (indices.is_given()) {
+    if (indices.rank() != 1) indices.bad_shape("[draws]");
+    args.requests = indices.size(0);
+    call.set_target_by_slot();
+  }
+  call.settings_by_slot = ~(1u << kSeed | 1u << kOffset);
+  call.read_sampling(indices);
+  args.seed_is_shared = call.next_as<bool>();
+  args.joint_filters = call.next_as<bool>();
+  launch_sampling(call);
+}
+
+void read_chain_and_launch(Call& call) {
   const Argument tokens = call.next("draft_tokens");
   if (tokens.rank() != 2 || tokens.size(1) >= kMaxNodes) {
     tokens.bad_shape("[B, K] with K at most " + std::to_string(kMaxNodes - 1));
@@ -28,8 +54,22 @@ void verify_chain(PackedArgs values) {
   call.launch();
 }
 
+void verify_chain(PackedArgs values) {
+  Call call(values, "target_logits");
+  read_chain_and_launch(call);
+}
+
+// The same, but `slots` indexes only the draft rows.
+void verify_chain_by_draft_slot(PackedArgs values) {
+  Call call(values, "target_logits");
+  call.settings_by_slot = 0;
+  read_chain_and_launch(call);
+}
+
 }  // namespace
 }  // namespace specdec
 
 SPECDEC_EXPORT(sample)
+SPECDEC_EXPORT(sample_indexed)
 SPECDEC_EXPORT(verify_chain)
+SPECDEC_EXPORT(verify_chain_by_draft_slot)

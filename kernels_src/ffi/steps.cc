@@ -10,18 +10,13 @@ T* own(AnyView value) {
   return tensor.is_given() ? reinterpret_cast<T*>(tensor.data()) : nullptr;
 }
 
-void launch(const Step& step, int64_t items, const Argument& main) {
+void launch(const Step& step, int64_t items, const Argument& main, bool pdl = false) {
   if (items > kMaxRequests) main.bad_value(too_many_rows());
-  if (items > 0) run(step, items, launch_beside(main, false));
+  if (items > 0) run(step, items, launch_beside(main, pdl));
 }
 
 Setting read_start(const Argument& start, int64_t requests) {
-  Setting setting = start.integers();
-  if (start.is_tensor() && start.rank() > 0) {
-    start.expect_shape({requests});
-    setting.stride = start.stride(0);
-  }
-  return setting;
+  return start.one_each(start.integers(), requests);
 }
 
 void ancestry(AnyView parents_value, AnyView start, int64_t requests, AnyView positions,
@@ -99,6 +94,40 @@ void eagle_outputs(AnyView tokens_value, AnyView path, AnyView accepted, AnyView
          tokens.size(0), tokens);
 }
 
+void vllm_inputs(AnyView logits_value, AnyView row_tokens_value, AnyView cu_rows_value,
+                 AnyView positions_value, AnyView slots_value, AnyView temperature_value,
+                 AnyView seed_value, AnyView mapping_value, int64_t cache_rows, AnyView tokens,
+                 AnyView seeds, AnyView offsets, AnyView draft_rows, AnyView temperatures,
+                 AnyView draft_temperatures) {
+  const Argument logits("target_logits", logits_value),
+      row_tokens("draft_sampled", row_tokens_value, logits),
+      cu_rows("cu_num_logits", cu_rows_value, logits), positions("pos", positions_value, logits),
+      slots("idx_mapping", slots_value, logits),
+      temperature("temperature", temperature_value, logits), seed("seed", seed_value, logits),
+      mapping("draft_logits_cache.row_mapping", mapping_value, logits), drafts("an output", tokens);
+  const int64_t requests = drafts.size(0), rows = logits.size(0);
+  row_tokens.expect_shape({rows}), positions.expect_shape({rows}), slots.expect_shape({requests});
+  if (temperature.rank() != 1) temperature.bad_shape("[slots]");
+  const int64_t slot_count = temperature.size(0);
+  seed.expect_shape({slot_count});
+  if (mapping.is_given()) mapping.expect_shape({slot_count});
+  launch(VllmInputs{int(drafts.size(1)), rows, slot_count, cache_rows, row_tokens.ids(),
+                    positions.ids(), cu_rows.ids(), slots.ids(),
+                    mapping.is_given() ? mapping.ids() : Ids{},
+                    temperature.one_each(temperature.reals(), slot_count),
+                    seed.one_each(seed.integers(), slot_count), own<int64_t>(tokens),
+                    own<int64_t>(seeds), own<int64_t>(offsets), own<int64_t>(draft_rows),
+                    own<float>(temperatures), own<float>(draft_temperatures)},
+         requests, logits, true);
+}
+
+void vllm_outputs(AnyView tokens_value, AnyView accepted, AnyView sampled, AnyView counts) {
+  const Argument tokens("tokens", tokens_value);
+  launch(VllmOutputs{int(tokens.size(1)), own<int32_t>(tokens_value), own<int32_t>(accepted),
+                     own<int64_t>(sampled), own<int32_t>(counts)},
+         tokens.size(0), tokens, true);
+}
+
 }  // namespace
 }  // namespace specdec
 
@@ -107,3 +136,5 @@ TVM_FFI_DLL_EXPORT_TYPED_FUNC(compaction, specdec::compaction)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(extract, specdec::extract)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(eagle_inputs, specdec::eagle_inputs)
 TVM_FFI_DLL_EXPORT_TYPED_FUNC(eagle_outputs, specdec::eagle_outputs)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(vllm_inputs, specdec::vllm_inputs)
+TVM_FFI_DLL_EXPORT_TYPED_FUNC(vllm_outputs, specdec::vllm_outputs)

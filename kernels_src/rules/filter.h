@@ -41,9 +41,10 @@ class CutFinder {
     pass_.with_q = pass_.draws = false;
   }
 
-  SPECDEC_INLINE Cut find(const Filters& filters) {
+  // If `joint`, top-p is a share of the whole row, and not of what top-k leaves.
+  SPECDEC_INLINE Cut find(const Filters& filters, bool joint) {
     Cut cut{-INFINITY, tally_.mass};
-    if (filters.top_k > 0 || filters.top_p < 1.f) cut = select(filters);
+    if (filters.top_k > 0 || filters.top_p < 1.f) cut = select(filters, joint);
     const float least = filters.min_p > 0.f ? logit_of(filters.min_p) : -INFINITY;
     return least > cut.logit ? Cut{least, 0.f} : cut;
   }
@@ -61,7 +62,7 @@ class CutFinder {
 
   // Goes down from the largest logit to the one at which the count reaches top_k, and then again to
   // the one at which the mass reaches top_p of what that left.
-  SPECDEC_INLINE Cut select(const Filters& filters) {
+  SPECDEC_INLINE Cut select(const Filters& filters, bool joint) {
     const int top = keys_.of(tally_.max), bottom = keys_.of(-FLT_MAX);
     bool counting = filters.top_k > 0;
     Amount goal = counting ? Amount{~uint64_t(0), uint32_t(filters.top_k), 0}
@@ -92,7 +93,7 @@ class CutFinder {
         frame(window.key_at(start), low);
       } else if (counting && filters.top_p < 1.f) {
         counting = false;
-        goal = goal_of(filters.top_p, through.weight());
+        goal = goal_of(filters.top_p, joint ? tally_.mass : through.weight());
         goal.mass = lesser(goal.mass, through.mass);
         above = {};
         counted = rounds == 1;  // then the window still starts at the top

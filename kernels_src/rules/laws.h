@@ -220,7 +220,7 @@ class Laws {
     if (kept && (!judges || passes)) return;
 
     const Cut cut = CutFinder<Passes>(passes_, survey, {opened.p_max, opened.p_mass, kNone})
-                        .find(request_.filters);
+                        .find(request_.filters, args_.joint_filters);
     opened.cut = cut.logit;
     opened.kept_mass = cut.mass;
     const bool redraws = survey.draws && logit < cut.logit;

@@ -37,15 +37,17 @@ struct VerifyArgs {
   int children;  // not 0 if the call is to draw children instead, as rules/drafter.h says
   Drafting drafting;
   Rule rule;
-  bool seed_is_shared;
+  bool seed_is_shared;  // or may be: each request mixes in its own number
   Output<int32_t> out_tokens, out_accepted, out_status, out_nodes;
   Setting settings[kSettingCount];
 
   // Everything below, and the settings from kTopK on, are "extras". The GPU has kernels without
   // them, for the calls that use none.
   bool has_extras;
+  bool joint_filters;   // as in `CutFinder::find`
+  bool target_by_slot;  // a request's slot is also its first row of `target`
   float typical_threshold, typical_alpha;
-  Ids slots;  // if given, these index the settings, `stop_tokens` and `draft`
+  Ids slots;  // if given, these index `stop_tokens`, `draft`, and the settings that say so
   int64_t slot_count;
   Rows allowed;  // token bitmasks, laid out like `target`
   Places places;
@@ -69,6 +71,7 @@ SPECDEC_INLINE Span span_of(const VerifyArgs& args, int64_t request) {
   if (kExtras && args.slots.data) {
     span.slot = args.slots.get(request, 0);
     if (uint64_t(span.slot) >= uint64_t(args.slot_count)) return {0, 0, 0};
+    if (args.target_by_slot) span.first_row = span.slot;
   }
   if (!args.cu_rows.data) return span;
   const Number first = args.cu_rows.at(request, 0).load(),

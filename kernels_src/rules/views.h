@@ -38,6 +38,7 @@ struct Setting {
   int64_t stride;
   uint64_t constant;
   bool wide;
+  bool by_slot;  // it has an entry for each slot instead
 
   SPECDEC_INLINE Cell at(int64_t index) const {
     return {data + index * stride, {uint32_t(constant), uint32_t(constant >> 32), wide}};

@@ -28,7 +28,7 @@ HARD_ROWS: dict[str, Logits] = {
 }
 
 
-def _chains(batch: int, mode: Mode, logits: Logits) -> Chains:
+def make(batch: int, mode: Mode, logits: Logits = h.model_like_logits) -> Chains:
     size = h.VOCABULARY
     target = logits(batch * (DRAFTS + 1), size).view(batch, DRAFTS + 1, size)
     draft = (target[:, :DRAFTS] + torch.randn(batch, DRAFTS, size, device=h.DEVICE)).bfloat16()
@@ -60,7 +60,7 @@ def _case(batch: int, mode: Mode, logits: Logits = h.model_like_logits) -> h.Cas
         rows = accepted + 1 + mode.sampled * (accepted + 1).clamp(max=DRAFTS)
         return rows.float().mean().item() * level_bytes
 
-    inputs = h.rotation(partial(_chains, batch, mode, logits), all_rows * level_bytes)
+    inputs = h.rotation(partial(make, batch, mode, logits), all_rows * level_bytes)
     return h.Case(inputs, Pipelines(batch, mode).runners(), needed_bytes, h.tokens_per_step)
 
 

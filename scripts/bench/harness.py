@@ -21,7 +21,7 @@ Inputs = TypeVar("Inputs")
 class Case:
     inputs: Sequence[Any]
     runners: dict[str, Runner]
-    needed_bytes: Callable[[torch.Tensor], float]
+    needed_bytes: Callable[[torch.Tensor], float] | None
     """What no implementation can avoid moving, given a runner's results."""
     quality: Callable[[str, list[torch.Tensor]], tuple[str, float]]
     """A named figure that shows whether a runner did the same job, given its results."""

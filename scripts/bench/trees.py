@@ -30,7 +30,7 @@ class Trees:
     seed: torch.Tensor
 
 
-def _trees(batch: int, sampled: bool) -> Trees:
+def make(batch: int, sampled: bool) -> Trees:
     """Children are the draft's top tokens or, if sampled, drawn without replacement."""
     target = h.model_like_logits(batch * N, V).view(batch, N, V)
     scores = draft = target + torch.randn_like(target)
@@ -122,7 +122,7 @@ def _case(batch: int, temperature: float, rule: str | None) -> h.Case:
         """The rows of the accepted path, of which the last may have no row of q."""
         return (accepted * (2 if rule else 1) + 1).float().mean().item() * level_bytes
 
-    inputs = h.rotation(partial(_trees, batch, bool(rule)), 4 * level_bytes * (2 if rule else 1))
+    inputs = h.rotation(partial(make, batch, bool(rule)), 4 * level_bytes * (2 if rule else 1))
     return h.Case(inputs, runners, needed_bytes, h.tokens_per_step)
 
 

@@ -1,0 +1,67 @@
+// One block to a request. All its warps take every step of the walk, and share the reading of a
+// row.
+
+#include "cuda/runtime.h"
+#include "cuda/team.cuh"
+#include "rules/given.h"
+
+namespace specdec {
+namespace cuda {
+
+// The `Lanes` of rules/inverse_cdf.h. Each warp answers `first` and `sum` for itself, and whatever
+// writes has a barrier on either side.
+struct BlockLanes : WarpLanes {
+  template <class Action>
+  SPECDEC_INLINE static void each(int count, Action action) {
+    __syncthreads();
+#pragma unroll 1
+    for (int i = threadIdx.x; i < count; i += blockDim.x) action(i);
+    __syncthreads();
+  }
+
+  template <class T>
+  SPECDEC_INLINE static void store(T& place, const T& value) {
+    each(1, [&](int) { place = value; });
+  }
+
+  template <class Share>
+  SPECDEC_INLINE static void weigh(float* masses, int count, Share share) {
+    __syncthreads();
+#pragma unroll 1
+    for (int part = warp_id(); part < count; part += blockDim.x / kLanes) {
+      const float mass = warp_sum(share(part, lane_id()));
+      if (lane_id() == 0) masses[part] = mass;
+    }
+    __syncthreads();
+  }
+};
+
+template <Given kGiven>
+__global__ void __maxnreg__(64) given_kernel(const __grid_constant__ GivenArgs args) {
+  extern __shared__ Node scratch[];
+  wait_for_inputs(0);
+  let_next_kernel_start();
+  GivenRequest<BlockLanes, kGiven>(args, blockIdx.x, scratch).verify();
+}
+
+}  // namespace cuda
+
+void run(const GivenArgs& args, const Launch& launch) {
+  using namespace cuda;
+  static Kernel<GivenArgs> kernels[] = {Kernel(given_kernel<Given::kPicks>),
+                                        Kernel(given_kernel<Given::kTarget>),
+                                        Kernel(given_kernel<Given::kBoth>)};
+  auto& kernel = kernels[int(args.given)];
+  const OnDevice on_device(launch.device);
+  const Capacity capacity = kernel.capacity(launch.device);
+  // A warp for each part of the row, or half as many, so that two requests share a processor and
+  // one reads while the other walks.
+  const int most = args.requests > capacity.processors ? Parts::kCount / 2 : Parts::kCount;
+  const int64_t useful =
+      args.given == Given::kPicks ? divide_up(args.nodes, kLanes) : tile_count(args.token_limit);
+  const int warps = launch.schedule.warps ? launch.schedule.warps : std::min<int>(useful, most);
+  kernel.launch(launch, capacity, args.requests, 1, std::min(warps, capacity.block_warps),
+                GivenScratch::bytes(args.nodes), args);
+}
+
+}  // namespace specdec

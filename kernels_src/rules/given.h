@@ -1,0 +1,263 @@
+// Verification for callers that have turned the target's logits into picks or probabilities, as
+// peers' kernels ask. The walk is the same, but only the row where it ends is read in full.
+#pragma once
+
+#include "rules/inverse_cdf.h"
+#include "rules/noise.h"
+#include "rules/request.h"
+
+namespace specdec {
+
+enum class Given : uint8_t {
+  kPicks,   // the target's own token at each node, for the match rule
+  kTarget,  // p, from which that token is drawn
+  kBoth,    // p and q, for the token rule on a chain
+};
+
+// A [requests] output that is either overwritten or added to.
+struct Counter {
+  Output<int32_t> cells;
+  bool adds;
+
+  SPECDEC_INLINE void put(int64_t request, int value) const {
+    if (adds) value += *reinterpret_cast<const uint32_t*>(cells.data + request * cells.stride);
+    cells.put(request, 0, value);
+  }
+};
+
+struct GivenArgs {
+  Given given;
+  int64_t requests;
+  int nodes;      // per request, the root included
+  int max_depth;  // of accepted drafts
+  int token_limit;
+
+  Ids tokens;                     // column n - 1 holds the token of node n
+  Ids first_child, next_sibling;  // null for chains
+  Ids picks;
+  Rows p, q;  // contiguous float32
+
+  Ids coins;  // floats: column n judges the children of node n. If null, the seed gives all coins.
+  Setting last_coin, seed, offset;
+
+  // With Given::kTarget, a child stands if p reaches `sure`, or if the coin is under (or at, if
+  // `inclusive`) the children's running sum over `divisor`. Anything but 1 for either is lossy.
+  float sure, divisor;
+  bool inclusive;
+  bool subtracts;     // q is taken off the row where children failed. Their p is noted in q anyway.
+  float no_proposal;  // with Given::kBoth, a larger q means that there was no draft
+
+  // The text goes either to `out_tokens`, or node by node to `out_next` with the path's flat rows
+  // in `out_rows`. Of these two, cells off the path are left alone.
+  Output<int32_t> out_tokens, out_next, out_rows;
+  Counter out_accepted;
+  Counter out_passed;  // the drafts that pass their own test, accepted or not
+};
+
+// A request's working memory.
+struct GivenScratch {
+  struct Links {
+    int first_child, next_sibling;
+  };
+
+  struct Draw {
+    Parts parts;
+    float coins[Parts::kMaxCuts];
+  };
+
+  Draw* draw;
+  Node* nodes;
+  Links* links;
+  int* path;
+
+  SPECDEC_INLINE GivenScratch(void* memory, int count)
+      : draw(static_cast<Draw*>(memory)),
+        nodes(reinterpret_cast<Node*>(draw + 1)),
+        links(reinterpret_cast<Links*>(nodes + count)),
+        path(reinterpret_cast<int*>(links + count)) {}
+
+  static size_t bytes(int count) {
+    return sizeof(Draw) + count * (sizeof(Node) + sizeof(Links) + sizeof(int));
+  }
+};
+
+// One request, and its `Laws` for rules/walk.h.
+template <class Lanes, Given kGiven>
+class GivenRequest {
+ public:
+  using Real = float;
+
+  SPECDEC_INLINE GivenRequest(const GivenArgs& args, int64_t index, void* memory)
+      : args_(args),
+        index_(index),
+        scratch_(memory, args.nodes),
+        tree_{scratch_.nodes, args.nodes, kGiven == Given::kBoth || !args.first_child.data} {}
+
+  SPECDEC_INLINE void verify() {
+    Lanes::each(args_.nodes, [&](int n) { read(n); });
+    constexpr Drafting kDrafting =
+        kGiven == Given::kBoth ? Drafting::kWithReplacement : Drafting::kFixed;
+    Walk<Lanes, GivenRequest> walk(tree_, kDrafting, Rule::kToken, scratch_.path, nullptr);
+    for (bool goes_on = true; goes_on;) {
+      const bool is_last = walk.depth == args_.max_depth;
+      if (!tree_.is_chain && !is_last) adopt_children(walk.node);
+      if (kGiven == Given::kTarget) pick(walk.node, is_last);
+      if (kGiven != Given::kBoth && is_last) {
+        walk.token = tree_.nodes[walk.node].opened.token;
+        break;
+      }
+      goes_on = walk.advance(*this);
+    }
+    write(walk.depth, walk.token);
+  }
+
+  SPECDEC_INLINE Chance<float> chance(int node, int) const {
+    const Opened& opened = tree_.nodes[node].opened;
+    return {opened.first_p, opened.first_q};
+  }
+
+  SPECDEC_INLINE bool accepts(int node, int, float bound) const {
+    return tree_.nodes[node].opened.first_coin < bound;
+  }
+
+  SPECDEC_INLINE Residual<float> residual(int node, float, float tau, const Siblings& without) {
+    // One coin has too few bits for a rare token, so where the coins are ours each cut gets one.
+    const bool own = kGiven == Given::kBoth && !args_.coins.data;
+    GivenScratch::Draw& draw = *scratch_.draw;
+    Lanes::each(own ? Parts::kMaxCuts : 1, [&](int cut) {
+      draw.coins[cut] = own ? own_coin(Purpose::kRedraw, cut) : number(args_.last_coin).real();
+    });
+    const Leftover weights{row(args_.p, node), row(args_.q, node), tau, without};
+    return draw_in_order<Lanes>(weights, args_.token_limit, draw.parts, [&](int cut, float unused) {
+      return own || cut == 0 ? draw.coins[cut] : unused;
+    });
+  }
+
+  // The walk asks for these only under rules and ways of drafting that are not offered here.
+  SPECDEC_INLINE float q_without(int, const Siblings&) const { return 1.f; }
+  SPECDEC_INLINE bool stops(int, float) const { return true; }
+  SPECDEC_INLINE float typical_bound(int) const { return 0.f; }
+  SPECDEC_INLINE int rank(int) const { return 0; }
+
+ private:
+  SPECDEC_INLINE Number number(const Setting& setting) const { return setting.at(index_).load(); }
+
+  SPECDEC_INLINE float* row(const Rows& rows, int node) const {
+    return reinterpret_cast<float*>(const_cast<char*>(rows.at(index_, node).data));
+  }
+
+  SPECDEC_INLINE float own_coin(Purpose purpose, int which) const {
+    const uint64_t key = key_for_row(number(args_.seed).integer(), index_);
+    return Noise::of(key, number(args_.offset).integer(), purpose, which).coin();
+  }
+
+  SPECDEC_INLINE static int below(int limit, const Number& id) {
+    return uint64_t(id.integer()) < uint64_t(limit) ? int(id.integer()) : kNone;
+  }
+
+  // Everything about a node that does not wait for the walk.
+  SPECDEC_INLINE void read(int n) const {
+    const auto load = [&](const Ids& ids, int column, bool exists) {
+      return exists ? ids.at(index_, column).load() : Number{~0u, 0, false};
+    };
+    const bool is_tree = !tree_.is_chain;
+    const Number token = load(args_.tokens, n - 1, n > 0),
+                 draft = load(args_.tokens, n, kGiven == Given::kBoth && n + 1 < args_.nodes),
+                 child = load(args_.first_child, n, is_tree),
+                 sibling = load(args_.next_sibling, n, is_tree),
+                 pick = load(args_.picks, n, kGiven == Given::kPicks),
+                 coin = load(args_.coins, n, kGiven != Given::kPicks && args_.coins.data);
+    Node& node = tree_.nodes[n];
+    node.token = below(args_.token_limit, token);
+    node.parent = is_tree ? kNone : n - 1;
+    scratch_.links[n] = {below(args_.nodes, child), below(args_.nodes, sibling)};
+    conclude(node.opened, kGiven == Given::kPicks ? below(args_.token_limit, pick) : 0);
+    node.opened.first_coin = coin.real();
+    if (kGiven != Given::kBoth) return;
+    node.opened.token = kNone;
+    if (!args_.coins.data) node.opened.first_coin = own_coin(Purpose::kAccept, n);
+    const Chance<float> first = chance_of(n, below(args_.token_limit, draft));
+    node.opened.first_p = first.p, node.opened.first_q = first.q;
+  }
+
+  // A node with nothing to pick ends its request, with id 0.
+  SPECDEC_INLINE static void conclude(Opened& opened, int token) {
+    opened.status = token == kNone ? kBadTarget : 0;
+    opened.token = greater(token, 0);
+  }
+
+  // The walk ignores a draft whose q is 0. Peers want that only where there was no proposal, and
+  // otherwise pass such a draft if p is positive, and fail one whose q is NaN.
+  SPECDEC_INLINE Chance<float> chance_of(int node, int token) const {
+    if (token == kNone) return {0.f, 0.f};
+    const float p = row(args_.p, node)[token], q = row(args_.q, node)[token];
+    if (q > args_.no_proposal) return {0.f, 0.f};
+    return q != q ? Chance<float>{0.f, 1.f} : Chance<float>{p, fmaxf(q, FLT_MIN)};
+  }
+
+  // Only links to later nodes count, so this ends whatever they hold.
+  SPECDEC_INLINE void adopt_children(int node) const {
+    Lanes::each(1, [&](int) {
+      for (int before = node, child = scratch_.links[node].first_child; child > before;
+           before = child, child = scratch_.links[child].next_sibling) {
+        tree_.nodes[child].parent = node;
+      }
+    });
+  }
+
+  // Draws the target's token from p with the children's tokens lined up first: the node's coin
+  // falls on one of them, or else the last coin chooses among the others.
+  SPECDEC_INLINE void pick(int node, bool is_last) {
+    const float coin = tree_.nodes[node].opened.first_coin;
+    Siblings failed{tree_.nodes, node, 0, 0};
+    float sum = 0.f;
+    int token = kNone;
+    for (int child = is_last ? kNone : tree_.first_child(node); child != kNone;
+         child = tree_.next_child(node, child)) {
+      if (tree_.repeats(child, failed)) continue;
+      const int held = tree_.nodes[child].token;
+      const float p = row(args_.p, node)[held];
+      sum += fmaxf(p, 0.f);
+      const float bound = sum / args_.divisor;
+      if (p > 0.f && (p >= args_.sure || coin < bound || (args_.inclusive && coin == bound))) {
+        token = held;
+        break;
+      }
+      if (args_.q.first.data) Lanes::each(1, [&](int) { row(args_.q, node)[held] = p; });
+      failed = {tree_.nodes, node, failed.is_empty() ? child : failed.begin, child + 1};
+    }
+    // If the failed children leave nothing, as rounding can have it, p itself is drawn from.
+    SPECDEC_NO_UNROLL
+    for (; token == kNone; failed = {}) {
+      token = residual(node, 1.f, args_.subtracts && !failed.is_empty(), failed).token;
+      if (failed.is_empty()) break;
+    }
+    Lanes::each(1, [&](int) { conclude(tree_.nodes[node].opened, token); });
+  }
+
+  SPECDEC_INLINE void write(int depth, int last) const {
+    const auto passes_later = [&](int node) {
+      const Chance<float> c = chance(node, node + 1);
+      return node > depth && c.q > 0.f && accepts(node, node + 1, c.p / c.q);
+    };
+    const bool counts = kGiven == Given::kBoth && args_.out_passed.cells.data;
+    const int passed = depth + (counts ? int(Lanes::sum(args_.nodes - 1, passes_later)) : 0);
+    const int* path = scratch_.path;
+    Lanes::each(args_.nodes, [&](int d) {
+      const int token = d < depth ? tree_.nodes[path[d + 1]].token : d == depth ? last : -1;
+      args_.out_tokens.put(index_, d, token);
+      if (d <= depth) {
+        args_.out_next.put(index_, path[d], token);
+        args_.out_rows.put(index_, d, int32_t(index_ * args_.nodes + path[d]));
+      }
+      if (d == 0) args_.out_accepted.put(index_, depth), args_.out_passed.put(index_, passed);
+    });
+  }
+
+  const GivenArgs& args_;
+  const int64_t index_;
+  const GivenScratch scratch_;
+  const Tree<Lanes> tree_;
+};
+
+}  // namespace specdec

@@ -1,0 +1,204 @@
+"""The calls of `flashinfer.sampling` that a speculative step makes.
+
+`seed` and `offset` are both ints, or both tensors of one value or of one for each output row. If
+either is None, `generator` supplies the randomness. Rows draw independently even with equal seeds,
+unless `batch_invariant` is set. `deterministic` has no effect, as results always are.
+"""
+
+import torch
+
+from .._checks import expect_main, expect_tensor, refuse
+from .._launch import launch
+from .._seeds import Floats, Ints, as_int64, seed_and_offset
+from .._softmax import softmax as _softmax
+
+__all__ = [
+    "chain_speculative_sampling",
+    "sampling_from_logits",
+    "softmax",
+    "top_k_top_p_sampling_from_logits",
+]
+
+_ORDERS = ("top_k_first", "joint")
+
+
+def softmax(
+    logits: torch.Tensor,
+    temperature: Floats | None = None,
+    enable_pdl: bool | None = None,
+    *,
+    batch_invariant: bool = False,
+    out_dtype: torch.dtype | None = None,
+    out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`specdec_jit.softmax`, which is always batch-invariant. `enable_pdl=None` means on."""
+    pdl = enable_pdl is None or enable_pdl
+    return _softmax(logits, _wide(temperature), pdl, out=out, out_dtype=out_dtype or torch.float32)
+
+
+def chain_speculative_sampling(
+    draft_probs: torch.Tensor,
+    draft_token_ids: torch.Tensor,
+    target_probs: torch.Tensor,
+    maybe_output_accepted_token_num: torch.Tensor | None = None,
+    maybe_output_emitted_draft_token_num: torch.Tensor | None = None,
+    deterministic: bool = True,
+    generator: torch.Generator | None = None,
+    seed: Ints | None = None,
+    offset: Ints | None = None,
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Verify sampled chains by the token rule.
+
+    Args:
+        draft_probs: [B, K, V]. Rows must sum to 1.
+        draft_token_ids: [B, K]. An id outside the vocabulary ends its chain.
+        target_probs: [B, K+1, V]. Rows must sum to 1.
+        maybe_output_accepted_token_num, maybe_output_emitted_draft_token_num: int32 [B] counters
+            to add to, in place of new ones that start at 0.
+
+    Returns:
+        The int32 [B, K+1] tokens (accepted drafts, one more, then -1), and the two counters: the
+        drafts that passed their own test, even after a rejection, and the drafts emitted.
+    """
+    expect_main("draft_token_ids", draft_token_ids)
+    if draft_token_ids.dim() != 2:
+        raise ValueError(
+            f"draft_token_ids must have shape [B, K], got {list(draft_token_ids.shape)}"
+        )
+    batch, drafts = draft_token_ids.shape
+    tokens = draft_token_ids.new_empty((batch, drafts + 1), dtype=torch.int32)
+    old_passed, old_emitted = maybe_output_accepted_token_num, maybe_output_emitted_draft_token_num
+    passed = tokens.new_empty(batch) if old_passed is None else old_passed
+    emitted = tokens.new_empty(batch) if old_emitted is None else old_emitted
+    p, q = _dense("target_probs", target_probs), _dense("draft_probs", draft_probs)
+    values = (
+        *(draft_token_ids, p, q, *_randomness(seed, offset, generator, tokens.device)),
+        *(tokens, passed, old_passed is not None, emitted, old_emitted is not None, True),
+    )
+    launch("given", "verify_with_seed", values, (tokens, passed, emitted))
+    return tokens, passed, emitted
+
+
+def sampling_from_logits(
+    logits: torch.Tensor,
+    indices: torch.Tensor | None = None,
+    deterministic: bool = True,
+    generator: torch.Generator | None = None,
+    check_nan: bool = False,
+    seed: Ints | None = None,
+    offset: Ints | None = None,
+    *,
+    batch_invariant: bool = False,
+    temperature: Floats | None = None,
+    return_logprob: bool = False,
+    out: torch.Tensor | None = None,
+    logprob_out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """`top_k_top_p_sampling_from_logits` with no filters."""
+    return top_k_top_p_sampling_from_logits(
+        *(logits, 0, 1.0, indices),
+        generator=generator,
+        check_nan=check_nan,
+        seed=seed,
+        offset=offset,
+        batch_invariant=batch_invariant,
+        temperature=temperature,
+        return_logprob=return_logprob,
+        out=out,
+        logprob_out=logprob_out,
+    )
+
+
+def top_k_top_p_sampling_from_logits(
+    logits: torch.Tensor,
+    top_k: Ints,
+    top_p: Floats,
+    indices: torch.Tensor | None = None,
+    filter_apply_order: str = "top_k_first",
+    deterministic: bool = True,
+    generator: torch.Generator | None = None,
+    check_nan: bool = False,
+    seed: Ints | None = None,
+    offset: Ints | None = None,
+    top_k_max: int | None = None,
+    *,
+    batch_invariant: bool = False,
+    temperature: Floats | None = None,
+    return_logprob: bool = False,
+    return_kept_logprob: bool = False,
+    out: torch.Tensor | None = None,
+    logprob_out: torch.Tensor | None = None,
+    kept_logprob_out: torch.Tensor | None = None,
+) -> torch.Tensor:
+    """Draw a token from each row of `logits` [B, V], as int32 [B]. Ties at a cut all stay.
+
+    Args:
+        top_k, top_p, temperature: a scalar, or a value for each row of `logits`.
+        indices: the row for each draw instead. The result then has their shape and dtype, and an
+            index outside `logits` gives id 0.
+        filter_apply_order: with "top_k_first", `top_p` is a share of what top-k leaves, and with
+            "joint", of the whole row.
+        check_nan: wait for the device, and raise `ValueError` if a logit is NaN.
+        top_k_max: no effect, as k has no cap.
+        batch_invariant: a draw depends on its own seed and offset, and not on its place. Each then
+            needs its own.
+        out: an int32 tensor to write and return.
+
+    Raises:
+        ValueError: for the options about log-probabilities, among others.
+    """
+    expect_main("logits", logits)
+    refuse(
+        return_logprob=return_logprob,
+        return_kept_logprob=return_kept_logprob,
+        logprob_out=logprob_out is not None,
+        kept_logprob_out=kept_logprob_out is not None,
+    )
+    if filter_apply_order not in _ORDERS:
+        raise ValueError(f"filter_apply_order must be one of {_ORDERS}, got {filter_apply_order!r}")
+    if check_nan and logits.isnan().any():
+        raise ValueError("logits holds a NaN")
+    if indices is not None:
+        expect_tensor("indices", indices)
+    draws = (logits if indices is None else indices).shape[:1]
+    seed, offset = _randomness(seed, offset, generator, logits.device)
+    has_own_seeds = isinstance(seed, torch.Tensor) and seed.dim() > 0
+    if batch_invariant and not has_own_seeds and draws != (1,) and draws != (0,):
+        raise ValueError("batch_invariant needs seed and offset tensors with a value for each draw")
+    tokens = logits.new_empty(draws, dtype=torch.int32) if out is None else out
+    values = (
+        *(logits, indices, 1.0 if temperature is None else _wide(temperature)),
+        *(as_int64("top_k", top_k), _wide(top_p), 0.0, seed, offset, None),
+        *(not batch_invariant, filter_apply_order == "joint", tokens, True),
+    )
+    launch("chain", "sample_indexed", values, (tokens,))
+    return tokens.to(indices.dtype) if indices is not None and out is None else tokens
+
+
+def _wide(setting: Floats | None) -> Floats | None:
+    if isinstance(setting, torch.Tensor) and setting.dtype in (torch.float16, torch.bfloat16):
+        return setting.float()
+    return setting
+
+
+def _dense(argument: str, probs: torch.Tensor) -> torch.Tensor:
+    expect_tensor(argument, probs)
+    probs = probs.float()
+    return probs if probs.stride()[-1:] == (1,) else probs.contiguous()
+
+
+def _randomness(
+    seed: Ints | None, offset: Ints | None, generator: torch.Generator | None, device: torch.device
+) -> tuple[Ints, Ints]:
+    if seed is None or offset is None:
+        return seed_and_offset(None, None, generator, 1.0, device)
+    if isinstance(seed, torch.Tensor) != isinstance(offset, torch.Tensor):
+        raise ValueError("seed and offset must both be ints or both be tensors")
+    return _signed("seed", seed), _signed("offset", offset)
+
+
+def _signed(argument: str, value: Ints) -> Ints:
+    if not isinstance(value, torch.Tensor):
+        return as_int64(argument, value)
+    value = value.view(torch.int64) if value.dtype == torch.uint64 else value
+    return value[0] if value.shape == (1,) else value

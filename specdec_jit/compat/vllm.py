@@ -1,0 +1,114 @@
+"""vLLM's rejection sampler, from `vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils`."""
+
+from typing import Any
+
+import torch
+
+from .._checks import expect_ids, expect_main, expect_tensor, refuse
+from .._launch import launch
+from .._verify import verify_chain_by_draft_slot
+
+__all__ = ["rejection_sample"]
+
+
+def rejection_sample(
+    target_logits: torch.Tensor,
+    draft_logits_cache: Any,
+    draft_sampled: torch.Tensor,
+    cu_num_logits: torch.Tensor,
+    pos: torch.Tensor,
+    idx_mapping: torch.Tensor,
+    expanded_idx_mapping: torch.Tensor,
+    expanded_local_pos: torch.Tensor,
+    temperature: torch.Tensor,
+    seed: torch.Tensor,
+    num_speculative_steps: int,
+    synthetic_conditional_rates: torch.Tensor | None = None,
+    use_fp64: bool = False,
+    use_block_verification: bool = False,
+    contexts: torch.Tensor | None = None,
+    watermarking: torch.Tensor | None = None,
+    watermarking_skip_mask: torch.Tensor | None = None,
+    watermark_key: int | None = None,
+    fly_window_size: int = 0,
+    fly_entropy_threshold: float = 0.3,
+    fly_entropy_top_k: int = 3,
+    skip_masked_vocab_blocks: bool = False,
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Verify ragged chains, each with its own seed and position. Nothing is mutated.
+
+    Args:
+        target_logits: [L, V], already divided by the temperature and filtered.
+        draft_logits_cache: None for fixed drafts. Otherwise its `values` [rows, steps, V] are the
+            draft logits before the temperature, and its `row_mapping` is None or gives each slot's
+            row. Of two vocabularies, only the ids that both have count.
+        draft_sampled, pos: [L]. Each row's input token and its position. A -1 ends a chain.
+        cu_num_logits: [B+1]. Request b owns rows `cu_num_logits[b]` up to `cu_num_logits[b+1]`.
+        idx_mapping: [B]. Each request's slot.
+        expanded_idx_mapping, expanded_local_pos: not read, as they follow from the two above.
+        temperature, seed: one for each slot. A temperature of 0 is greedy.
+        num_speculative_steps: K, the most drafts that a request has.
+        use_block_verification: judge sampled drafts by the block rule.
+        skip_masked_vocab_blocks: no effect, as it is only a hint.
+
+    Returns:
+        The int64 [B, K+1] tokens, padded with -1, and the int32 [B] count of them.
+
+    Raises:
+        ValueError: for synthetic rates, `use_fp64`, watermarking and FLy, among others.
+    """
+    refuse(
+        synthetic_conditional_rates=synthetic_conditional_rates is not None,
+        use_fp64=use_fp64,
+        watermark_key=watermark_key is not None,
+        contexts=contexts is not None,
+        watermarking=watermarking is not None,
+        watermarking_skip_mask=watermarking_skip_mask is not None,
+        fly_window_size=fly_window_size > 0,
+    )
+    expect_main("target_logits", target_logits)
+    expect_ids("cu_num_logits", cu_num_logits)
+    if target_logits.dim() != 2:
+        raise ValueError(f"target_logits must have shape [L, V], got {list(target_logits.shape)}")
+    if cu_num_logits.dim() != 1 or len(cu_num_logits) == 0:
+        raise ValueError(f"cu_num_logits must have shape [B + 1], got {list(cu_num_logits.shape)}")
+    if not 0 <= (drafts := num_speculative_steps) < 1024:
+        raise ValueError(f"num_speculative_steps must be from 0 to 1023, got {drafts}")
+    draft_logits = mapping = None
+    if draft_logits_cache is not None:
+        target_logits, draft_logits = _in_common(target_logits, draft_logits_cache.values, drafts)
+        mapping = draft_logits_cache.row_mapping
+
+    def new(dtype: torch.dtype, *columns: int) -> torch.Tensor:
+        return cu_num_logits.new_empty((cu_num_logits.shape[0] - 1, *columns), dtype=dtype)
+
+    tokens, seeds, offsets, rows = new(torch.int64, drafts), *(new(torch.int64) for _ in range(3))
+    heat, draft_heat = new(torch.float32), new(torch.float32)
+    inputs = target_logits, draft_sampled, cu_num_logits, pos, idx_mapping, temperature, seed
+    cache_rows = 2**62 if draft_logits is None else draft_logits.shape[0]
+    gathered = tokens, seeds, offsets, rows, heat, draft_heat
+    launch("steps", "vllm_inputs", (*inputs, mapping, cache_rows, *gathered), gathered)
+    result = verify_chain_by_draft_slot(
+        target_logits,
+        tokens,
+        cu_num_logits,
+        (heat, seeds, offsets),
+        None if draft_logits is None else (draft_logits, rows, draft_heat),
+        "block" if use_block_verification else "token",
+    )
+    outputs = new(torch.int64, drafts + 1), new(torch.int32)
+    launch("steps", "vllm_outputs", (result.tokens, result.num_accepted, *outputs), outputs)
+    return outputs
+
+
+def _in_common(
+    target: torch.Tensor, draft: torch.Tensor, steps: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    expect_tensor("draft_logits_cache.values", draft)
+    if draft.dim() != 3 or draft.shape[1] < steps:
+        raise ValueError(
+            f"draft_logits_cache.values must have shape [rows, at least {steps}, V],"
+            f" got {list(draft.shape)}"
+        )
+    size = min(target.shape[1], draft.shape[2])
+    return target[:, :size], draft[:, :steps, :size]
