@@ -4,10 +4,13 @@
 import argparse
 import statistics
 from collections import defaultdict
-from dataclasses import replace
+from functools import partial
 
-from decoding import Decoder, Options, expected_tokens, verify
-from demo import add_model_options, load_models
+import torch
+
+from demo import add_model_options, expected_tokens, load_models
+from specdec_jit.compat._generate.decoder import Decoder, Drafter
+from specdec_jit.compat._generate.text import Text
 
 PROMPTS = [
     "The history of computing began",
@@ -22,8 +25,10 @@ PROMPTS = [
     "Dear Sir or Madam,",
 ]
 SHAPES = {"chain of 4": (1,) * 4, "chain of 8": (1,) * 8, "binary tree of depth 4": (2,) * 4}
+WAYS = [None, "with_replacement", "without_replacement", "mixed"]
 
 
+@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_options(parser)
@@ -33,21 +38,19 @@ def main() -> None:
 
     tokens: dict[tuple[str, str | None, str], list[float]] = defaultdict(list)
     for seed, prompt in enumerate(PROMPTS):
-        decoder = Decoder(target, draft, tokenizer.encode(prompt))
-        base = Options(temperature=args.temperature, seed=1000 + seed)
+        ids = torch.tensor([tokenizer.encode(prompt)], device=target.device)
+        room = ids.shape[1] + 5 * args.contexts + 9
+        decoder = Decoder(target, draft, Text(ids, torch.ones_like(ids), room, 0))
+        drafter = partial(Drafter, temperature=args.temperature, seed=1000 + seed)
         for _ in range(args.contexts):
             for shape, widths in SHAPES.items():
-                ways = ["with_replacement", "without_replacement", "mixed"][
-                    : 3 if 2 in widths else 1
-                ]
-                for drafting in (None, *ways):
-                    options = replace(base, widths=widths, drafting=drafting)
-                    proposal = decoder.propose(options)
+                for drafting in WAYS if 2 in widths else WAYS[:2]:
+                    proposal = decoder.propose(drafter(widths, drafting))
+                    verify = partial(proposal.verify, temperature=args.temperature)
                     for rule in ("token", "block" if drafting else "typical"):
-                        tokens[shape, drafting, rule].append(
-                            expected_tokens(proposal, options, rule)
-                        )
-            decoder.accept(verify(decoder.propose(base), base))
+                        tokens[shape, drafting, rule].append(expected_tokens(verify, rule))
+            onward = decoder.propose(drafter(SHAPES["chain of 4"], "without_replacement"))
+            decoder.accept(onward.verify(temperature=args.temperature, rule="block"))
 
     print("| Drafts | Drafting | Rule | Tokens per pass |\n|---|---|---|---|")
     for (shape, drafting, rule), counts in tokens.items():

@@ -2,51 +2,24 @@
 """Generate text speculatively with two Hugging Face models that share a tokenizer."""
 
 import argparse
-import itertools
 import math
-import operator
 import statistics
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from decoding import Decoder, Options, expected_tokens, verify
+from specdec_jit import VerifyResult
+from specdec_jit.compat.transformers import Step, speculate
 
 
-@dataclass
-class Generated:
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    passes: int = 0
-    by_rule: dict[str, list[float]] = field(default_factory=dict)
-    """For each pass, the tokens that a rule can expect from that pass's drafts."""
-
-
-def generate(
-    target: Any,
-    draft: Any,
-    prompt: list[int],
-    count: int,
-    options: Options,
-    stop: int | None = None,
-) -> Generated:
-    decoder, made = Decoder(target, draft, prompt), Generated()
-    stops = torch.tensor([-1 if stop is None else stop], device=target.device)
-    while True:
-        proposal = decoder.propose(options)
-        left = count - len(made.tokens)
-        result = verify(proposal, options, stop_tokens=stops, max_tokens=left, logprobs=True)
-        decoder.accept(result)
-        made.tokens, made.passes = decoder.text[len(prompt) :], made.passes + 1
-        assert result.logprobs is not None
-        made.logprobs += result.logprobs[result.tokens >= 0].tolist()
-        if options.drafting and options.temperature:
-            for rule in ("token", "block"):
-                made.by_rule.setdefault(rule, []).append(expected_tokens(proposal, options, rule))
-        if result.finish:
-            return made
+def expected_tokens(verify: Callable[..., VerifyResult], rule: str, seeds: int = 8) -> float:
+    """How many tokens a rule makes of one step's drafts, averaged over the verifier's own luck."""
+    whole = {"stop_tokens": None, "max_tokens": None}
+    results = (verify(rule=rule, seed=seed, **whole) for seed in range(seeds))
+    return 1 + sum(int(result.num_accepted) for result in results) / seeds
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -87,28 +60,46 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _run(args: argparse.Namespace) -> None:
-    widths = tuple(args.tree or [1] * args.drafts)
-    if min(args.tokens, *widths, args.drafts + 1) < 1:
-        raise ValueError("--tokens and --tree must be at least 1, and --drafts at least 0")
-    if sum(itertools.accumulate(widths, operator.mul)) >= 1024:
-        raise ValueError("that makes more than 1023 drafts")
+    if args.tokens < 1:
+        raise ValueError("--tokens must be at least 1")
+    if not 0 <= args.top_p <= 1:
+        raise ValueError("--top-p must be from 0 to 1")
     target, draft, tokenizer = load_models(args)
-    if not (prompt := tokenizer.encode(args.prompt)):
+    prompt = tokenizer(args.prompt, return_tensors="pt", return_token_type_ids=False)
+    if (length := prompt.input_ids.shape[1]) == 0:
         raise ValueError("--prompt is empty")
-    needed = len(prompt) + args.tokens + len(widths)
-    for model in (target, draft):
-        if needed > getattr(model.config, "max_position_embeddings", needed):
-            raise ValueError(f"{needed} positions are more than {model.name_or_path} has")
+    if length + args.tokens > getattr(target.config, "max_position_embeddings", math.inf):
+        raise ValueError(f"{length + args.tokens} positions are more than {args.target} has")
 
+    sampling = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p", "min_p")}
     drafting = None if args.drafting == "top" or args.rule == "typical" else args.drafting
-    filters = {"top_k": args.top_k, "top_p": args.top_p, "min_p": args.min_p}
-    options = Options(widths, drafting, args.rule, args.temperature, filters, args.seed)
-    made = generate(target, draft, prompt, args.tokens, options, tokenizer.eos_token_id)
-    print(tokenizer.decode(prompt + made.tokens), end="\n\n")
-    perplexity = math.exp(-statistics.mean(made.logprobs))
-    print(f"{len(made.tokens)} tokens on {target.device}, with a perplexity of {perplexity:.1f}")
-    print(f"{len(made.tokens) / made.passes:.2f} tokens per target pass")
-    for rule, counts in made.by_rule.items():
+    logprobs: list[list[float]] = []
+    by_rule: dict[str, list[float]] = defaultdict(list)
+
+    def watch(step: Step) -> None:
+        logprobs.append(step.logprobs[step.tokens >= 0].tolist())
+        for rule in ("token", "block") if drafting and args.temperature else ():
+            by_rule[rule].append(expected_tokens(step._verify, rule))
+
+    text = target.generate(
+        **prompt.to(target.device),
+        max_new_tokens=args.tokens,
+        pad_token_id=tokenizer.eos_token_id,
+        **({"do_sample": True, **sampling} if args.temperature else {"do_sample": False}),
+        custom_generate=speculate,
+        draft_model=draft,
+        drafts=args.tree or args.drafts,
+        drafting=drafting,
+        rule=args.rule,
+        seed=args.seed,
+        on_step=watch,
+    )
+    print(tokenizer.decode(text[0]), end="\n\n")
+    count = text.shape[1] - length
+    perplexity = math.exp(-sum(map(sum, logprobs)) / count)
+    print(f"{count} tokens on {target.device}, with a perplexity of {perplexity:.1f}")
+    print(f"{count / len(logprobs):.2f} tokens per target pass")
+    for rule, counts in by_rule.items():
         print(f'  on these drafts, rule="{rule}" can expect {statistics.mean(counts):.2f}')
 
 

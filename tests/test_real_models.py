@@ -31,44 +31,25 @@ def test_the_gpu_gives_the_cpus_tokens_on_real_logits(dtype, settings):
         )
 
 
-def plain_greedy(model, prompt, count):
-    ids = torch.tensor([prompt], device=model.device)
-    for _ in range(count):
-        with torch.no_grad():
-            ids = torch.cat([ids, model(ids).logits[:, -1:].argmax(-1)], 1)
-    return ids[0, len(prompt) :].tolist()
-
-
-@pytest.mark.parametrize("widths", [(1, 1, 1, 1), (3, 2, 1)])
-def test_the_demos_greedy_text_is_that_of_plain_decoding(widths):
+@pytest.mark.parametrize("drafts", [4, (3, 2, 1)])
+def test_greedy_generate_gives_the_text_of_plain_decoding(drafts):
     target, draft, tokenizer = real_logits.models()
-    import demo
+    from specdec_jit.compat.transformers import speculate
 
-    prompt = tokenizer.encode(real_logits.PROMPTS[0])
-    made = demo.generate(target, draft, prompt, 32, demo.Options(widths, temperature=0))
-    assert made.tokens == plain_greedy(target, prompt, 32)
-    assert made.passes < 24
-
-
-@pytest.mark.parametrize("widths", [(), (1, 1, 1), (5, 4, 2)])
-def test_the_demo_with_small_random_models(device, widths):
-    transformers = pytest.importorskip("transformers")
-    import demo
-
-    sizes = {"vocab_size": 11, "n_embd": 16, "n_layer": 2, "n_head": 2}
-    config = transformers.GPT2Config(**sizes, initializer_range=1.0, bos_token_id=0, eos_token_id=0)
-    target, draft = (transformers.GPT2LMHeadModel(config).eval() for _ in range(2))
-    expected = plain_greedy(target, [1], 40)
-    greedy = demo.Options(widths, temperature=0)
-    assert demo.generate(target, draft, [1], 40, greedy).tokens == expected
-    stopped = demo.generate(target, target, [1], 40, greedy, stop=expected[5]).tokens
-    assert stopped == expected[: expected.index(expected[5]) + 1]
-    # With fixed drafts, speculation does not change a sampled text either.
-    texts = [
-        demo.generate(target, draft, [1], 40, demo.Options(w, None, temperature=3)).tokens
-        for w in (widths, ())
-    ]
-    assert texts[0] == texts[1] != expected
+    tokenizer.pad_token, passes = tokenizer.eos_token, []
+    prompts = tokenizer(
+        real_logits.PROMPTS[:3], padding=True, padding_side="left", return_tensors="pt"
+    )
+    settings = {**prompts, "max_new_tokens": 32, "eos_token_id": tokenizer.encode(")")}
+    text = target.generate(
+        **settings,
+        custom_generate=speculate,
+        draft_model=draft,
+        drafts=drafts,
+        on_step=passes.append,
+    )
+    assert torch.equal(text, target.generate(**settings))
+    assert len(passes) < 24
 
 
 def test_the_demo_as_a_program():

@@ -1,0 +1,92 @@
+"""transformers' logits processors and stopping criteria: as kernel settings, or else as they are.
+
+Those that are run as they are always get the whole batch, since some keep a value for each row.
+One call serves the rows that are at the same column, and the others' answers are dropped.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+import transformers as hf
+
+from ..._checks import refuse
+from .decoder import Proposal
+from .text import Text
+
+# In the kernel's order, which is also the one in which transformers lists them.
+_IN_KERNEL = {
+    "temperature": hf.TemperatureLogitsWarper,
+    "top_k": hf.TopKLogitsWarper,
+    "top_p": hf.TopPLogitsWarper,
+    "min_p": hf.MinPLogitsWarper,
+}
+
+
+def split_processors(processors: list[Any], samples: bool) -> tuple[list[Any], dict[str, Any]]:
+    """Return the processors to run, and the settings that do the work of the last ones."""
+    kinds = {type(processor) for processor in processors}
+    refuse(
+        guidance_scale=hf.UnbatchedClassifierFreeGuidanceLogitsProcessor in kinds,
+        prefix_allowed_tokens_fn=hf.PrefixConstrainedLogitsProcessor in kinds,
+        watermarking_config=hf.SynthIDTextWatermarkLogitsProcessor in kinds,
+    )
+    left, settings = list(processors), {"temperature": float(samples)}
+    if left and type(left[-1]) is hf.LogitNormalization:
+        left.pop()
+    for name, kind in reversed(_IN_KERNEL.items()):
+        if samples and left and type(left[-1]) is kind and _only_drops(left[-1]):
+            settings[name] = getattr(left.pop(), name)
+    return left, settings
+
+
+def _only_drops(warper: Any) -> bool:
+    keeps_one = getattr(warper, "min_tokens_to_keep", 1) == 1
+    return keeps_one and getattr(warper, "filter_value", -torch.inf) == -torch.inf
+
+
+def process(
+    processors: list[Any], proposal: Proposal, text: Text, budgets: torch.Tensor
+) -> torch.Tensor:
+    """Return the target's logits after the processors, at the nodes that can still matter."""
+    logits, parents = proposal.target_logits.float(), proposal.drafter.parents
+    paths: list[list[int]] = [[]]
+    for node, parent in enumerate(parents[1:], 1):
+        paths.append([*paths[parent], node])
+    groups = defaultdict(list)
+    for row, (end, budget) in enumerate(zip(text.ends.tolist(), budgets.tolist(), strict=True)):
+        for depth, level in enumerate(proposal.drafter.levels[:budget]):
+            for place, node in enumerate(level):
+                groups[end + depth, place].append((row, node))
+    for (length, _), members in groups.items():
+        ids, scores = text.ids[:, :length].clone(), torch.zeros_like(logits[:, 0])
+        for row, node in members:
+            ids[row, length - len(paths[node]) :] = proposal.tokens[row, paths[node]].clamp(min=0)
+        rows, nodes = map(list, zip(*members, strict=True))
+        scores[rows] = logits[rows, nodes]
+        logits[rows, nodes] = hf.LogitsProcessorList(processors)(ids, scores)[rows]
+    return logits
+
+
+def split_criteria(criteria: list[Any], max_length: int) -> tuple[list[Any], list[int], int]:
+    """Return the criteria to run, and the stop tokens and length that do the work of the others."""
+    left, stops = [], []
+    for criterion in criteria:
+        if type(criterion) is hf.EosTokenCriteria:
+            stops += criterion.eos_token_id.flatten().tolist()
+        elif type(criterion) is hf.MaxLengthCriteria:
+            max_length = min(max_length, criterion.max_length)
+        else:
+            left.append(criterion)
+    return left, stops, max_length
+
+
+def stop(criteria: list[Any], text: Text, old_ends: torch.Tensor) -> torch.Tensor:
+    """Cut each text at the first new token that meets a criterion, and return which were."""
+    stopped = torch.zeros_like(text.ends, dtype=torch.bool)
+    spans = zip(old_ends.tolist(), text.ends.tolist(), strict=True)
+    for length in sorted({n + 1 for old, new in spans for n in range(old, new)}):
+        met = hf.StoppingCriteriaList(criteria)(text.ids[:, :length], None)
+        met = met & (old_ends < length) & (length <= text.ends)
+        text.ends, stopped = text.ends.masked_fill(met, length), stopped | met
+    return stopped

@@ -1,0 +1,104 @@
+"""One speculative step after another. A chain is a tree of width 1."""
+
+import itertools
+import operator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..._children import draw_children
+from ..._result import VerifyResult
+from ..._seeds import Ints
+from ..._tree_step import tree_mask, tree_positions
+from ..._verify import verify_chain, verify_tree
+from .model import Model
+from .text import Text
+
+
+@dataclass(frozen=True)
+class Drafter:
+    widths: tuple[int, ...]
+    """The children of every node, level by level."""
+    drafting: str | None
+    temperature: float
+    seed: Ints
+    parents: list[int] = field(init=False)
+    levels: list[range] = field(init=False)
+
+    def __post_init__(self) -> None:
+        if any(type(width) is not int or width < 1 for width in self.widths):
+            raise ValueError(f"drafts must have widths of at least 1, got {self.widths}")
+        if sum(itertools.accumulate(self.widths, operator.mul)) >= 1024:
+            raise ValueError("drafts makes more than 1023 drafts a step")
+        levels, parents = [range(1)], [-1]
+        for width in self.widths:
+            parents += [node for node in levels[-1] for _ in range(width)]
+            levels.append(range(levels[-1].stop, len(parents)))
+        object.__setattr__(self, "parents", parents)
+        object.__setattr__(self, "levels", levels)
+
+
+@dataclass(frozen=True)
+class Proposal:
+    drafter: Drafter
+    tokens: torch.Tensor
+    parents: torch.Tensor
+    target_logits: torch.Tensor
+    draft_logits: torch.Tensor | None
+    offset: torch.Tensor
+
+    def verify(self, **settings: Any) -> VerifyResult:
+        logits, q, drafter = self.target_logits, self.draft_logits, self.drafter
+        settings = {"seed": drafter.seed, "offset": self.offset, **settings}
+        if q is not None:
+            settings["draft_temperature"] = drafter.temperature
+        if set(drafter.widths) <= {1}:
+            q = None if q is None else q[:, :-1]
+            return verify_chain(logits, self.tokens[:, 1:], q, **settings)
+        drafting = None if q is None else drafter.drafting
+        return verify_tree(logits, self.tokens, self.parents, q, drafting=drafting, **settings)
+
+
+class Decoder:
+    def __init__(self, target: Any, draft: Any, text: Text) -> None:
+        last = text.ids.shape[1] - 2  # the token in the last column is never fed
+        draft_limit = getattr(draft.config.get_text_config(), "max_position_embeddings", None)
+        self.text = text
+        self._target = Model("the model", target, text, last)
+        self._draft = Model("draft_model", draft, text, min(last, (draft_limit or last + 1) - 1))
+        self._size = min(model.config.get_text_config().vocab_size for model in (target, draft))
+
+    def propose(self, drafter: Drafter) -> Proposal:
+        """Draft a tree under the last token of each text, and run the target on them once."""
+        text = self.text
+        parents = torch.tensor(drafter.parents, device=text.ids.device)
+        depths, mask = tree_positions(parents), tree_mask(parents)
+        tokens = text.ids.gather(1, text.ends[:, None] - 1).repeat(1, len(parents))
+        draft_logits = None
+        for level, width in zip(drafter.levels, drafter.widths, strict=False):
+            own = slice(level.start, level.stop)
+            rows = self._draft.feed(tokens[:, own], depths[own], mask[own, : level.stop])
+            rows = rows[..., : self._size]
+            tokens[:, level.stop : level.stop + len(level) * width] = draw_children(
+                *(rows, torch.tensor(level, device=rows.device), width),
+                drafting=drafter.drafting,
+                temperature=drafter.temperature,
+                seed=drafter.seed,
+                offset=text.ends,
+            ).flatten(1)
+            if drafter.drafting and drafter.temperature:
+                if draft_logits is None:
+                    draft_logits = rows.new_zeros(*tokens.shape, rows.shape[2])
+                draft_logits[:, own] = rows
+        logits = self._target.feed(tokens, depths, mask)
+        return Proposal(drafter, tokens, parents, logits, draft_logits, text.ends)
+
+    def accept(self, result: VerifyResult) -> None:
+        path, root = result.nodes, self.text.ends - 1
+        if path is None:
+            path = torch.arange(result.tokens.shape[1], device=root.device)
+            path = path.where(path <= result.num_accepted[:, None], -1)
+        self.text.append(result.tokens)
+        for model in (self._target, self._draft):
+            model.keep(path.long(), root)

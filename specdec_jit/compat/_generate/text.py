@@ -1,0 +1,29 @@
+"""A batch of texts that grow at different speeds."""
+
+import torch
+
+
+class Text:
+    """Row b of `ids` is in use up to `ends[b]`. Its last token is the root of the next tree."""
+
+    def __init__(self, prompt: torch.Tensor, mask: torch.Tensor, width: int, pad: int) -> None:
+        room = (0, width - prompt.shape[1])
+        self.pad = pad
+        self.ids = torch.nn.functional.pad(prompt, room, value=pad)
+        self.real = torch.nn.functional.pad(mask.bool(), room, value=True)
+        self.positions = (self.real.cumsum(1) - 1).clamp(min=0)
+        self.ends = prompt.new_full(prompt.shape[:1], prompt.shape[1], dtype=torch.int64)
+
+    def columns(self, start: torch.Tensor, count: int) -> torch.Tensor:
+        return start[:, None] + torch.arange(count, device=start.device)
+
+    def append(self, tokens: torch.Tensor) -> None:
+        """Add each row of `tokens`, which is padded with -1."""
+        rows, places = (tokens >= 0).nonzero(as_tuple=True)
+        self.ids[rows, self.ends[rows] + places] = tokens[rows, places].to(self.ids.dtype)
+        self.ends = self.ends + (tokens >= 0).sum(1)
+
+    def whole(self) -> torch.Tensor:
+        ids = self.ids[:, : int(self.ends.max())]
+        inside = torch.arange(ids.shape[1], device=ids.device) < self.ends[:, None]
+        return ids.where(inside, self.pad)

@@ -1,0 +1,196 @@
+"""`model.generate` with our loop, on small random models, against its own."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import oracle
+from helpers import NAN, follows
+
+hf = pytest.importorskip("transformers")
+from specdec_jit.compat.transformers import speculate  # noqa: E402
+
+SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+PROMPTS = [[0, 0, 0, 1], [3, 1, 2, 2], [0, 0, 2, 1]]
+
+
+def model(kind="gpt2", vocab_size=11, attention="sdpa", **more):
+    ids = {"bos_token_id": 0, "eos_token_id": None, "pad_token_id": 0}
+    if kind != "gpt2":
+        more |= {"intermediate_size": 32, "num_key_value_heads": 1}
+    config = hf.AutoConfig.for_model(
+        kind, vocab_size=vocab_size, initializer_range=0.5, **SIZES, **ids, **more
+    )
+    return hf.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+
+
+def pair(kind="gpt2", **more):
+    """A target, and a drafter that agrees with it about half the time."""
+    target, draft = model(kind, **more), model(kind, **more)
+    draft.load_state_dict(
+        {k: v + 0.1 * torch.randn_like(v) for k, v in target.state_dict().items()}
+    )
+    return target, draft
+
+
+def generate(target, draft=None, prompts=PROMPTS, **more):
+    ids = torch.as_tensor(prompts)
+    ours = {"custom_generate": speculate, "draft_model": draft} if draft else {}
+    more = {"attention_mask": (ids != 0).long(), "max_new_tokens": 24, **ours, **more}
+    return target.generate(ids, **more)
+
+
+@settings(max_examples=25)
+@given(
+    kind=st.sampled_from(["gpt2", "llama", "qwen2"]),
+    attention=st.sampled_from(["sdpa", "eager"]),
+    drafts=st.sampled_from([0, 1, 5, (3, 2), (12, 1), (1, 2, 2)]),
+    eos=st.sampled_from([None, 4, [5, 6]]),
+    count=st.sampled_from([1, 2, 24]),
+    prompts=st.sampled_from([PROMPTS, [[7]]]),
+)
+def test_greedy_text_is_unchanged(device, kind, attention, drafts, eos, count, prompts):
+    target, draft = pair(kind, attention=attention)
+    more = {"prompts": prompts, "eos_token_id": eos, "max_new_tokens": count}
+    assert torch.equal(generate(target, draft, drafts=drafts, **more), generate(target, **more))
+
+
+@pytest.mark.parametrize("drafts", [3, (2, 2, 2)])
+def test_a_perfect_drafter_is_never_rejected(device, drafts):
+    target, steps = model("llama"), []
+    text = generate(target, target, drafts=drafts, on_step=steps.append)
+    assert torch.equal(torch.cat([step.tokens[:, :4] for step in steps], 1), text[:, 4:])
+    with torch.no_grad():
+        expected = target(text[1:2]).logits[0, 3:-1].log_softmax(-1).gather(1, text[1, 4:, None])
+    logprobs = torch.cat([step.logprobs[1, :4] for step in steps])
+    torch.testing.assert_close(logprobs, expected[:, 0], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("drafts", [4, (2, 3)])
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"repetition_penalty": 1.8},
+        {"no_repeat_ngram_size": 3},
+        {"encoder_repetition_penalty": 2.0},
+        {"min_new_tokens": 9, "eos_token_id": list(range(1, 8))},
+        {"forced_eos_token_id": 9, "suppress_tokens": [2, 3], "renormalize_logits": True},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_other_processors_see_each_nodes_own_text(device, drafts, option):
+    target, draft = pair()
+    assert torch.equal(generate(target, draft, drafts=drafts, **option), generate(target, **option))
+
+
+def test_a_criterion_of_ones_own_cuts_inside_a_step(device):
+    def adds_up(ids, scores):
+        return ids[:, 4:].sum(1) > torch.tensor([20, 50, 9])
+
+    target, steps = model(), []
+    more = {"stopping_criteria": [adds_up], "eos_token_id": 99}
+    text = generate(target, target, drafts=6, on_step=steps.append, **more)
+    assert torch.equal(text, generate(target, **more))
+    assert torch.equal(sum(step.tokens.clamp(min=0).sum(1) for step in steps), text[:, 4:].sum(1))
+
+
+@pytest.mark.parametrize(
+    ("ours", "filters"),
+    [
+        ({"drafts": 2, "rule": "token"}, {"temperature": 1.5, "top_k": 3}),
+        ({"drafts": 2}, {"temperature": 2.0, "top_p": 0.85, "min_p": 0.1}),
+        ({"drafts": (2, 2), "drafting": "mixed"}, {"temperature": 1.5}),
+        ({"drafts": (2, 1), "drafting": None}, {"temperature": 1.5, "epsilon_cutoff": 1e-9}),
+    ],
+)
+def test_sampled_texts_follow_the_target(device, ours, filters):
+    with torch.device("cpu"):
+        target, draft = (m.to(device) for m in pair(vocab_size=4))
+    more = {"do_sample": True, "max_new_tokens": 4, "num_return_sequences": 12_000}
+    new = generate(target, draft, [[1, 2]], **more, **ours, **filters)[:, 2:]
+    texts = torch.cartesian_prod(*[torch.arange(4)] * 4)
+    with torch.no_grad():
+        ids = torch.cat([torch.tensor([1, 2]).expand(256, 2), texts], 1)
+        logits = target(ids, attention_mask=torch.ones_like(ids)).logits[:, 1:-1]
+    filters = {name: value for name, value in filters.items() if name != "epsilon_cutoff"}
+    for temperature, is_right in ((filters["temperature"], True), (1.2, False)):
+        laws = oracle.law(logits, **filters | {"temperature": temperature})
+        law = laws.gather(2, texts[..., None]).prod(1)
+        assert follows((new * 4 ** torch.arange(3, -1, -1)).sum(1), law) == is_right
+
+
+def test_seeds(device):
+    target, draft = pair()
+
+    def sampled(**more):
+        return generate(target, draft, do_sample=True, temperature=3.0, **more).tolist()
+
+    assert sampled() != sampled()
+    assert (torch.manual_seed(3), sampled())[1] == (torch.manual_seed(3), sampled())[1]
+    # With fixed drafts, speculation does not change a sampled text.
+    texts = [sampled(seed=1, drafting=None, drafts=drafts) for drafts in (0, 3, (5, 4, 2))]
+    assert texts[0] == texts[1] == texts[2] != sampled(seed=2, drafting=None)
+    seeds = torch.tensor([5, 6, 7])
+    assert sampled(seed=seeds)[1] == sampled(seed=seeds[1:2], prompts=PROMPTS[1:2])[0]
+
+
+@pytest.mark.parametrize("size", [8, 16])
+def test_a_drafter_with_other_limits(device, size):
+    target = model(max_position_embeddings=28)
+    draft = model(vocab_size=size, max_position_embeddings=10)
+    result = generate(target, draft, drafts=6, return_dict_in_generate=True)
+    assert torch.equal(result.sequences, generate(target))
+
+
+def test_broken_logits_raise_only_in_the_target(device):
+    healthy, broken = pair()
+    broken.transformer.ln_f.bias.data.fill_(NAN)
+    assert torch.equal(generate(healthy, broken), generate(healthy))
+    with pytest.raises(RuntimeError, match="NaN"):
+        generate(broken, healthy)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"draft_model": None},
+        {"drafts": -1},
+        {"drafts": (2, 0)},
+        {"drafts": (32, 32)},
+        {"drafting": "greedy"},
+        {"rule": "best"},
+        {"num_beams": 2},
+        {"guidance_scale": 2.0},
+        {"prefix_allowed_tokens_fn": lambda row, ids: [1]},
+        {"output_scores": True, "return_dict_in_generate": True},
+        {"position_ids": torch.ones(3, 4).long()},
+        {"token_type_ids": torch.ones(3, 4).long()},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_an_option_that_cannot_be_honoured_is_named(option):
+    with pytest.raises(ValueError, match=f"^{next(iter(option))} "):
+        generate(*pair(), **option)
+
+
+def test_padding_on_the_right_is_refused():
+    with pytest.raises(ValueError, match="padded on the left"):
+        generate(*pair(), [[1, 0], [1, 2]])
+
+
+def test_a_sliding_window_must_cover_the_text():
+    target, draft = pair("mistral", sliding_window=12)
+    assert torch.equal(
+        generate(target, draft, max_new_tokens=8), generate(target, max_new_tokens=8)
+    )
+    with pytest.raises(ValueError, match="sliding_window of 12"):
+        generate(target, draft, max_new_tokens=9)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reason"), [("bloom", "position_ids"), ("mamba", "other than plain attention")]
+)
+def test_a_model_that_takes_no_tree_is_refused(kind, reason):
+    with pytest.raises(ValueError, match=f"draft_model is not supported .* {reason}"):
+        generate(model(), model(kind, attention="eager"))
