@@ -52,6 +52,23 @@ def test_greedy_generate_gives_the_text_of_plain_decoding(drafts):
     assert len(passes) < 24
 
 
+def test_a_stop_string_ends_the_text_inside_a_step():
+    target, draft, tokenizer = real_logits.models()
+    from transformers import StopStringCriteria
+
+    from specdec_jit.compat.transformers import speculate
+
+    ids = target.generate(
+        **tokenizer(real_logits.PROMPTS[2], return_tensors="pt"),
+        max_new_tokens=20,
+        stopping_criteria=[StopStringCriteria(tokenizer, ["six, sev"])],
+        custom_generate=speculate,
+        draft_model=draft,
+        drafts=8,
+    )
+    assert tokenizer.decode(ids[0]) == "One, two, three, four, five, six, seven"
+
+
 def test_the_demo_as_a_program():
     real_logits.models()
     output = run_python(

@@ -189,7 +189,12 @@ def test_a_sliding_window_must_cover_the_text():
 
 
 @pytest.mark.parametrize(
-    ("kind", "reason"), [("bloom", "position_ids"), ("mamba", "other than plain attention")]
+    ("kind", "reason"),
+    [
+        ("bloom", "position_ids"),
+        ("mamba", "other than plain attention"),
+        ("openai-gpt", "no KV cache"),
+    ],
 )
 def test_a_model_that_takes_no_tree_is_refused(kind, reason):
     with pytest.raises(ValueError, match=f"draft_model is not supported .* {reason}"):

@@ -37,7 +37,7 @@ struct VerifyArgs {
   int children;  // not 0 if the call is to draw children instead, as rules/drafter.h says
   Drafting drafting;
   Rule rule;
-  bool seed_is_shared;  // or may be: each request mixes in its own number
+  bool seed_is_shared;  // so each request mixes its own number into it
   Output<int32_t> out_tokens, out_accepted, out_status, out_nodes;
   Setting settings[kSettingCount];
 

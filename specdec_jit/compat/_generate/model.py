@@ -1,6 +1,7 @@
 """A language model that is fed trees, and its KV cache."""
 
 import inspect
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ class Model:
 
     def __init__(self, name: str, model: Any, text: Text, last_position: int) -> None:
         accepted = inspect.signature(model.forward).parameters
-        if problem := _problem_with(model, "position_ids" in accepted, text.ids.shape[1]):
+        if problem := _problem_with(model, accepted, text.ids.shape[1]):
             raise ValueError(f"{name} is not supported by specdec_jit: {problem}")
         self._model, self._text, self._cache = model, text, DynamicCache()
         self._cache_argument = "cache" if "cache" in accepted else "past_key_values"
@@ -105,15 +106,17 @@ class Model:
         return logits[:, -count:].to(tokens.device)
 
 
-def _problem_with(model: Any, takes_positions: bool, length: int) -> str | None:
+def _problem_with(model: Any, accepted: Container[str], length: int) -> str | None:
     config = model.config.get_text_config()
     if model.config.is_encoder_decoder:
         return "it is an encoder-decoder model"
     kinds = set(getattr(config, "layer_types", None) or ())
     if getattr(model, "_is_stateful", False) or kinds - {"full_attention", "sliding_attention"}:
         return "it has layers other than plain attention"
-    if not takes_positions or getattr(config, "alibi", False):
+    if "position_ids" not in accepted or getattr(config, "alibi", False):
         return "it does not go by position_ids"
+    if "use_cache" not in accepted and not hasattr(config, "use_cache"):
+        return "it keeps no KV cache"
     if (attention := config._attn_implementation) not in ("sdpa", "eager", None):
         return f'attn_implementation="{attention}" takes no tree mask; load it with "sdpa"'
     # A sliding window goes by our mask, which has none. GPT-Neo's goes by the cache's columns.
