@@ -42,13 +42,7 @@ void sample_indexed(PackedArgs values) {
 }
 
 void read_chain_and_launch(Call& call) {
-  const Argument tokens = call.next("draft_tokens");
-  if (tokens.rank() != 2 || tokens.size(1) >= kMaxNodes) {
-    tokens.bad_shape("[B, K] with K at most " + std::to_string(kMaxNodes - 1));
-  }
-  call.args.requests = tokens.size(0);
-  call.args.nodes = int(tokens.size(1)) + 1;
-  call.args.tokens = tokens.ids();
+  read_chain_tokens(call.next("draft_tokens"), call.args);
   call.args.drafting = Drafting::kWithReplacement;
   call.read_verification(call.args.nodes - 1);
   call.launch();

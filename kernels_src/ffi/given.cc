@@ -13,13 +13,8 @@ class GivenCall : public Arguments {
 
   // What SGLang's and TokenSpeed's calls begin with. For a chain there are no links.
   void read_candidates() {
-    if (main.rank() != 2 || main.size(1) < 1 || main.size(1) > kMaxNodes) {
-      main.bad_shape("[B, N] with N from 1 to " + std::to_string(kMaxNodes));
-    }
-    args.requests = main.size(0), args.nodes = int(main.size(1));
+    read_tokens_with_root(main, args);
     if (args.requests * args.nodes > INT32_MAX) main.bad_value("has more nodes than int32 numbers");
-    args.tokens = main.ids();
-    args.tokens.data += args.tokens.step;  // past the root
     if (next_as<bool>()) {
       ids_by_node(next("retrive_index"));
       args.first_child = ids_by_node(next("retrive_next_token"));
@@ -108,12 +103,8 @@ void verify_with_coins(PackedArgs values) {
 void verify_with_seed(PackedArgs values) {
   GivenCall call(values, "draft_token_ids");
   GivenArgs& args = call.args;
-  if (call.main.rank() != 2 || call.main.size(1) >= kMaxNodes) {
-    call.main.bad_shape("[B, K] with K at most " + std::to_string(kMaxNodes - 1));
-  }
-  args.requests = call.main.size(0);
-  args.max_depth = int(call.main.size(1)), args.nodes = args.max_depth + 1;
-  args.tokens = call.main.ids();
+  read_chain_tokens(call.main, args);
+  args.max_depth = args.nodes - 1;
   args.p = call.probabilities(call.next("target_probs"), args.nodes);
   args.q = call.probabilities(call.next("draft_probs"), args.nodes - 1);
   args.no_proposal = INFINITY;

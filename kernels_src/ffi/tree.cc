@@ -7,13 +7,7 @@ void verify_tree(PackedArgs values) {
   Call call(values, "target_logits");
   VerifyArgs& args = call.args;
   const Argument tokens = call.next("tokens"), parents = call.next("parents");
-  if (tokens.rank() != 2 || tokens.size(1) < 1 || tokens.size(1) > kMaxNodes) {
-    tokens.bad_shape("[B, N] with N from 1 to " + std::to_string(kMaxNodes));
-  }
-  args.requests = tokens.size(0);
-  args.nodes = int(tokens.size(1));
-  args.tokens = tokens.ids();
-  args.tokens.data += args.tokens.step;  // past the root
+  read_tokens_with_root(tokens, args);
   args.parents = parents.ids_for_each(args.requests, args.nodes);
   if (const Argument ranks = call.next("ranks"); ranks.is_given())
     args.ranks = ranks.ids_for_each(args.requests, args.nodes);
