@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import peer_inputs as inputs
+from bench.adapters import peer_module
 from helpers import (
     DTYPES,
     INF,
@@ -26,24 +27,16 @@ from toy import Toy
 
 pytestmark = pytest.mark.gpu
 
-HOMES = {
-    flashinfer.softmax: "flashinfer.sampling",
-    flashinfer.chain_speculative_sampling: "flashinfer.sampling",
-    flashinfer.sampling_from_logits: "flashinfer.sampling",
-    flashinfer.top_k_top_p_sampling_from_logits: "flashinfer.sampling",
-    sglang.verify_tree_greedy: "sglang.kernels.ops.speculative.tree",
-    sglang.tree_speculative_sampling_target_only: "sglang.kernels.ops.speculative.sampling",
-    tokenspeed.softmax: "tokenspeed_kernel.thirdparty.cuda.flashinfer_softmax",
-    tokenspeed.verify_chain_greedy: "tokenspeed_kernel.thirdparty.cuda.sampling_chain",
-    tokenspeed.chain_speculative_sampling_target_only: (
-        "tokenspeed_kernel.thirdparty.cuda.sampling_chain"
-    ),
-    vllm.rejection_sample: "vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils",
-}
+LIBRARIES = flashinfer, sglang, tokenspeed, vllm
+ADAPTERS = [getattr(library, name) for library in LIBRARIES for name in library.__all__]
+
+
+def name_of(adapter):
+    return f"{adapter.__module__.split('.')[-1]}.{adapter.__name__}"
 
 
 def peer_of(adapter):
-    return getattr(pytest.importorskip(HOMES[adapter]), adapter.__name__)
+    return getattr(pytest.importorskip(peer_module(name_of(adapter))), adapter.__name__)
 
 
 def assert_same_effects(adapter, call):
@@ -59,7 +52,7 @@ def thinned(probs):
     return torch.nn.functional.normalize(probs * (probs > 1e-3), 1, -1)
 
 
-@pytest.mark.parametrize("adapter", HOMES, ids=lambda f: f"{f.__module__}.{f.__name__}")
+@pytest.mark.parametrize("adapter", ADAPTERS, ids=name_of)
 def test_the_arguments_have_the_same_names_order_and_defaults(adapter):
     ours, theirs = (inspect.signature(f).parameters for f in (adapter, peer_of(adapter)))
     assert list(ours) == list(theirs)

@@ -27,6 +27,11 @@ _HOMES = {
 }
 
 
+def peer_module(function: str) -> str:
+    """Where the original of an adapter such as "vllm.rejection_sample" lives."""
+    return _HOMES.get(function) or _HOMES[function.split(".")[0]]
+
+
 def _probs(logits: torch.Tensor) -> torch.Tensor:
     return (logits.float() / h.TEMPERATURE).softmax(-1)
 
@@ -135,7 +140,7 @@ def _case(swap: Swap, batch: int) -> h.Case:
 
     runners: dict[str, h.Runner] = {
         "ours": partial(run, f"specdec_jit.compat.{library}"),
-        library: partial(run, _HOMES.get(swap.function) or _HOMES[library]),
+        library: partial(run, peer_module(swap.function)),
     }
     inputs = h.rotation(partial(swap.arguments, batch), swap.rows * batch * V * 4)
     return h.Case(inputs, runners, None, mean_output)
