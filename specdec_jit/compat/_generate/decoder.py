@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,27 +16,22 @@ from .model import Model
 from .text import Text
 
 
-@dataclass(frozen=True)
 class Drafter:
-    widths: tuple[int, ...]
-    """The children of every node, level by level."""
-    drafting: str | None
-    temperature: float
-    seed: Ints
-    parents: list[int] = field(init=False)
-    levels: list[range] = field(init=False)
+    """How to draft. `widths` gives the children of every node, level by level."""
 
-    def __post_init__(self) -> None:
-        if any(type(width) is not int or width < 1 for width in self.widths):
-            raise ValueError(f"drafts must have widths of at least 1, got {self.widths}")
-        if sum(itertools.accumulate(self.widths, operator.mul)) >= 1024:
+    def __init__(
+        self, widths: tuple[int, ...], drafting: str | None, temperature: float, seed: Ints
+    ) -> None:
+        if any(type(width) is not int or width < 1 for width in widths):
+            raise ValueError(f"drafts must have widths of at least 1, got {widths}")
+        if sum(itertools.accumulate(widths, operator.mul)) >= 1024:
             raise ValueError("drafts makes more than 1023 drafts a step")
-        levels, parents = [range(1)], [-1]
-        for width in self.widths:
-            parents += [node for node in levels[-1] for _ in range(width)]
-            levels.append(range(levels[-1].stop, len(parents)))
-        object.__setattr__(self, "parents", parents)
-        object.__setattr__(self, "levels", levels)
+        self.widths, self.drafting = widths, drafting
+        self.temperature, self.seed = temperature, seed
+        self.levels, self.parents = [range(1)], [-1]
+        for width in widths:
+            self.parents += [node for node in self.levels[-1] for _ in range(width)]
+            self.levels.append(range(self.levels[-1].stop, len(self.parents)))
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ class Model:
         self._last_id = model.get_input_embeddings().weight.shape[0] - 1
         self._held = torch.zeros_like(text.ends)
         self._in_text = text.real[:, :0]  # the columns before the tree's that a row attends to
-        self._rest_start = self._nodes = 0
+        self._nodes = 0
 
     def feed(self, tokens: torch.Tensor, depths: torch.Tensor, sees: torch.Tensor) -> torch.Tensor:
         """Return the logits of the next M nodes, which see the text and what `sees` [M, N] says.
@@ -60,7 +60,7 @@ class Model:
         columns = torch.arange(first, end, device=path.device).expand(len(path), -1)
         depths = (columns - root[:, None]).clamp(0, path.shape[1] - 1)
         in_tree = self._in_text.shape[1] + path.gather(1, depths).clamp(0, self._nodes - 1)
-        in_rest = self._rest_start + columns - self._held[:, None]
+        in_rest = self._held.max() + columns - self._held[:, None]
         sources = columns.where(
             columns < self._held[:, None], in_rest.where(columns < root[:, None], in_tree)
         )
@@ -82,7 +82,6 @@ class Model:
         self._in_text = torch.cat(
             [text.real[:, :start] & is_held, text.real.gather(1, columns) & is_missing], 1
         )
-        self._rest_start = start
         return columns
 
     def _positions(self, columns: torch.Tensor) -> torch.Tensor:
