@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from bench import adapters, chains, host, softmax, trees
+from bench import adapters, chains, host, softmax, sweep, trees
 from bench.harness import DEVICE, Case, time_us
 
 FIGURES = {"tokens": "{:.2f} tok", "error": "{:.0e}", "mean": "mean {:.3g}"}
@@ -68,6 +68,7 @@ def main() -> None:
     parser.add_argument("--skip-peers", action="store_true")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("--host", action="store_true", help="time eager calls on the host instead")
+    parser.add_argument("--sweep", action="store_true", help="look for cliffs in our times instead")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("The benchmark needs a CUDA GPU.")
@@ -78,6 +79,9 @@ def main() -> None:
 
     device, bytes_per_us = torch.cuda.get_device_name(), copy_bytes_per_us()
     print(f"{device}, copy {bytes_per_us / 1e6:.2f} TB/s, microseconds per call", flush=True)
+    if args.sweep:
+        sweep.report(args.only, args.json)
+        return
     rows: dict[str, dict[str, Any]] = {}
     reported: set[tuple[str, str]] = set()
     for name, make in chain(softmax.cases(), chains.cases(), trees.cases(), adapters.cases()):

@@ -1,6 +1,5 @@
 """Turns a caller's choice of randomness into the seed and offset that the kernels take."""
 
-import hashlib
 import threading
 
 import torch
@@ -10,6 +9,8 @@ Floats = float | torch.Tensor
 
 # Far more than a torch op takes, so that another thread's share is never handed out again.
 _RESERVED = 1 << 24
+# 2**64 over the golden ratio keeps nearby seeds far apart. The kernels scramble the sum.
+_SPREAD = 0x9E3779B97F4A7C15
 _reserving = threading.Lock()
 
 
@@ -20,15 +21,13 @@ def seed_and_offset(
     temperature: Floats,
     device: torch.device,
 ) -> tuple[Ints, Ints]:
+    offset = 0 if offset is None else as_int64("offset", offset)
     if seed is None:
-        seed = 0 if _is_greedy(temperature) else _draw_seed(generator, device)
-    elif generator is not None:
+        greedy = isinstance(temperature, (int, float)) and temperature == 0
+        return 0 if greedy else _draw_seed(generator, device), offset
+    if generator is not None:
         raise ValueError("seed and generator exclude each other")
-    return as_int64("seed", seed), 0 if offset is None else as_int64("offset", offset)
-
-
-def _is_greedy(temperature: Floats) -> bool:
-    return isinstance(temperature, (int, float)) and temperature == 0
+    return as_int64("seed", seed), offset
 
 
 def _draw_seed(generator: torch.Generator | None, device: torch.device) -> Ints:
@@ -37,19 +36,16 @@ def _draw_seed(generator: torch.Generator | None, device: torch.device) -> Ints:
             raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
         if generator.device.type != device.type:
             raise ValueError(f"generator is on {generator.device}, but the logits are on {device}")
-    if device.type == "cuda" and _runs_once(device):
-        return _reserve_seed(generator or torch.cuda.default_generators[device.index])
+    # torch can tell whether a launch is being recorded only for the current device.
+    if (
+        device.type == "cuda"
+        and not torch.compiler.is_compiling()
+        and (index := device.index) == torch.cuda.current_device()
+        and not torch.cuda.is_current_stream_capturing()
+    ):
+        return _reserve_seed(generator or torch.cuda.default_generators[index])
     # On the device, torch keeps the draws fresh across replays of a graph.
     return torch.randint(2**63 - 1, (), dtype=torch.int64, device=device, generator=generator)
-
-
-def _runs_once(device: torch.device) -> bool:
-    """Whether a launch is surely not being recorded. torch tells only of the current device."""
-    return (
-        not torch.compiler.is_compiling()
-        and device.index == torch.cuda.current_device()
-        and not torch.cuda.is_current_stream_capturing()
-    )
 
 
 def _reserve_seed(generator: torch.Generator) -> int:
@@ -57,8 +53,7 @@ def _reserve_seed(generator: torch.Generator) -> int:
     with _reserving:
         offset = generator.get_offset()
         generator.set_offset(offset + _RESERVED)
-    state = (generator.initial_seed() << 64 | offset).to_bytes(16, "little")
-    return int.from_bytes(hashlib.blake2s(state, digest_size=8).digest(), "little", signed=True)
+    return (generator.initial_seed() * _SPREAD + offset) % 2**64 - 2**63
 
 
 def as_int64(argument: str, value: Ints) -> Ints:

@@ -85,23 +85,12 @@ def verify_chain(
         ValueError, TypeError: for a bad argument, before the launch. Bad values inside
             tensors set `status` instead.
     """
-    expect_main("target_logits", target_logits)
-    has_q = draft_logits is not None or draft_probs is not None
-    cuts = stop_tokens is not None or max_tokens is not None
-    out = _result(out, target_logits, "draft_tokens", draft_tokens, False, logprobs, cuts)
-    seed, offset = seed_and_offset(seed, offset, generator, temperature, target_logits.device)
-    values = (
-        *(target_logits, draft_tokens, cu_rows),
-        *(slots, temperature, as_int64("top_k", top_k), top_p, min_p, seed, offset, token_bitmask),
-        *(draft_logits, draft_probs, draft_temperature, *places_of(draft_vocabulary)),
-        *(_rule(rule, has_q), typical_threshold, typical_alpha, stop_tokens),
-        None if max_tokens is None else as_int64("max_tokens", max_tokens),
-        *(out.tokens, out.num_accepted, out.status),
-        *(bool(logprobs), out.logprobs, out.num_emitted, out.finish),
-        bool(enable_pdl),
-    )
-    launch("chain", "verify_chain", values, _tensors(out))
-    return out
+    return run_verification(
+        "verify_chain", target_logits, draft_tokens, (), draft_logits, draft_probs,
+        draft_temperature, draft_vocabulary, cu_rows, rule, typical_threshold, typical_alpha,
+        logprobs, stop_tokens, max_tokens, out, temperature, top_k, top_p, min_p, token_bitmask,
+        slots, seed, offset, generator, enable_pdl,
+    )  # fmt: skip
 
 
 def verify_tree(
@@ -152,95 +141,18 @@ def verify_tree(
     Returns:
         The result, whose `nodes` holds the accepted path.
     """
-    expect_main("target_logits", target_logits)
-    has_q = draft_logits is not None or draft_probs is not None
-    cuts = stop_tokens is not None or max_tokens is not None
-    out = _result(out, target_logits, "tokens", tokens, True, logprobs, cuts)
-    seed, offset = seed_and_offset(seed, offset, generator, temperature, target_logits.device)
-    values = (
-        *(target_logits, tokens, parents, None, _drafting(drafting, has_q), cu_rows),
-        *(slots, temperature, as_int64("top_k", top_k), top_p, min_p, seed, offset, token_bitmask),
-        *(draft_logits, draft_probs, draft_temperature, *places_of(draft_vocabulary)),
-        *(_rule(rule, has_q), typical_threshold, typical_alpha, stop_tokens),
-        None if max_tokens is None else as_int64("max_tokens", max_tokens),
-        *(out.tokens, out.num_accepted, out.status),
-        *(bool(logprobs), out.logprobs, out.num_emitted, out.finish),
-        *(out.nodes, bool(enable_pdl)),
-    )
-    launch("tree", "verify_tree", values, _tensors(out))
-    return out
-
-
-def verify_longest_match(
-    logits: torch.Tensor,
-    tokens: torch.Tensor,
-    parents: torch.Tensor,
-    ranks: torch.Tensor,
-    cu_rows: torch.Tensor,
-    randomness: tuple[Floats, Ints, Ints],
-    out: VerifyResult,
-) -> None:
-    """The match rule for trees whose siblings may repeat: of the longest paths, the lowest rank."""
-    temperature, seed, offset = randomness
-    values = (
-        *(logits, tokens, parents, ranks, 0, cu_rows),
-        *(None, temperature, 0, 1.0, 0.0, seed, offset, None),
-        *(None, None, None, None, 0),
-        *(len(_RULES), 0.0, 0.0, None, None),
-        *(out.tokens, out.num_accepted, out.status, False, None, None, None, out.nodes, False),
-    )
-    launch("tree", "verify_tree", values, _tensors(out))
-
-
-def verify_chain_by_draft_slot(
-    logits: torch.Tensor,
-    tokens: torch.Tensor,
-    cu_rows: torch.Tensor,
-    randomness: tuple[Floats, Ints, Ints],
-    draft: tuple[torch.Tensor, torch.Tensor, Floats] | None,
-    rule: str,
-) -> VerifyResult:
-    """Packed chains whose `draft` is logits, each request's slot in them, and their temperature."""
-    temperature, seed, offset = randomness
-    draft_logits, slots, draft_temperature = draft or (None, None, None)
-    out = _result(None, logits, "draft_tokens", tokens, False, False, False)
-    values = (
-        *(logits, tokens, cu_rows),
-        *(slots, temperature, 0, 1.0, 0.0, seed, offset, None),
-        *(draft_logits, None, draft_temperature, None, 0),
-        *(_RULES.index(rule), 0.0, 0.0, None, None),
-        *(out.tokens, out.num_accepted, out.status, False, None, None, None, True),
-    )
-    launch("chain", "verify_chain_by_draft_slot", values, _tensors(out))
-    return out
-
-
-def _tensors(out: VerifyResult) -> tuple[torch.Tensor | None, ...]:
-    return (
-        out.tokens,
-        out.num_accepted,
-        out.status,
-        out.nodes,
-        out.logprobs,
-        out.num_emitted,
-        out.finish,
-    )
-
-
-def _rule(rule: str, has_q: bool) -> int:
-    if rule not in _RULES:
-        raise ValueError(f"rule must be one of {_RULES}, got {rule!r}")
-    if rule == "typical" and has_q:
-        raise ValueError('rule="typical" takes neither draft_logits nor draft_probs')
-    return _RULES.index(rule)
-
-
-def _drafting(drafting: str | None, has_q: bool) -> int:
-    if not has_q:
-        if drafting is not None:
-            raise ValueError("drafting applies only to draft_logits or draft_probs")
-        return 0
-    return drafting_code(drafting)
+    if draft_logits is not None or draft_probs is not None:
+        tree = parents, None, drafting_code(drafting)
+    elif drafting is None:
+        tree = parents, None, 0
+    else:
+        raise ValueError("drafting applies only to draft_logits or draft_probs")
+    return run_verification(
+        "verify_tree", target_logits, tokens, tree, draft_logits, draft_probs,
+        draft_temperature, draft_vocabulary, cu_rows, rule, typical_threshold, typical_alpha,
+        logprobs, stop_tokens, max_tokens, out, temperature, top_k, top_p, min_p, token_bitmask,
+        slots, seed, offset, generator, enable_pdl,
+    )  # fmt: skip
 
 
 def drafting_code(drafting: str | None) -> int:
@@ -249,30 +161,81 @@ def drafting_code(drafting: str | None) -> int:
     return 1 + _DRAFTINGS.index(drafting)
 
 
-def _result(
-    out: VerifyResult | None,
+def run_verification(
+    function: str,
     logits: torch.Tensor,
-    argument: str,
-    drafts: torch.Tensor,
-    is_tree: bool,
-    logprobs: bool,
-    cuts: bool,
+    tokens: torch.Tensor,
+    tree: tuple[torch.Tensor, torch.Tensor | None, int] | tuple[()] = (),
+    draft_logits: torch.Tensor | None = None,
+    draft_probs: torch.Tensor | None = None,
+    draft_temperature: Floats | None = None,
+    draft_vocabulary: DraftVocabulary | None = None,
+    cu_rows: torch.Tensor | None = None,
+    rule: str = "token",
+    typical_threshold: float = 0.0,
+    typical_alpha: float = 0.0,
+    logprobs: bool = False,
+    stop_tokens: torch.Tensor | None = None,
+    max_tokens: Ints | None = None,
+    out: VerifyResult | None = None,
+    temperature: Floats = 1.0,
+    top_k: Ints = 0,
+    top_p: Floats = 1.0,
+    min_p: Floats = 0.0,
+    token_bitmask: torch.Tensor | None = None,
+    slots: torch.Tensor | None = None,
+    seed: Ints | None = None,
+    offset: Ints | None = None,
+    generator: torch.Generator | None = None,
+    enable_pdl: bool | None = False,
 ) -> VerifyResult:
-    if out is not None:
-        if not isinstance(out, VerifyResult):
-            raise TypeError(f"out must be a VerifyResult, got {type(out).__name__}")
-        return out
+    """Call an export of ffi/chain.cc or ffi/tree.cc.
+
+    `tree` is the parents, the ranks and the drafting's code. With ranks, siblings may repeat, and
+    of the longest matching paths the one of the lowest rank wins.
+    """
+    expect_main("target_logits", logits)
+    if rule not in _RULES:
+        raise ValueError(f"rule must be one of {_RULES}, got {rule!r}")
+    if rule == "typical" and (draft_logits is not None or draft_probs is not None):
+        raise ValueError('rule="typical" takes neither draft_logits nor draft_probs')
+    if out is None:
+        cuts = stop_tokens is not None or max_tokens is not None
+        out = _new_result(logits, tokens, len(tree) > 0, logprobs, cuts)
+    elif not isinstance(out, VerifyResult):
+        raise TypeError(f"out must be a VerifyResult, got {type(out).__name__}")
+    seed, offset = seed_and_offset(seed, offset, generator, temperature, logits.device)
+    places, mapped_size = (None, 0) if draft_vocabulary is None else places_of(draft_vocabulary)
+    written = (
+        out.tokens, out.num_accepted, out.status, out.logprobs, out.num_emitted, out.finish,
+        out.nodes if tree else None,
+    )  # fmt: skip
+    values = (
+        logits, tokens, *tree, cu_rows, slots, temperature, as_int64("top_k", top_k), top_p, min_p,
+        seed, offset, token_bitmask, draft_logits, draft_probs, draft_temperature, places,
+        mapped_size, _RULES.index(rule), typical_threshold, typical_alpha, stop_tokens,
+        None if max_tokens is None else as_int64("max_tokens", max_tokens),
+        bool(logprobs), *written, bool(enable_pdl),
+    )  # fmt: skip
+    launch("tree" if tree else "chain", function, values, written)
+    return out
+
+
+def _new_result(
+    logits: torch.Tensor, drafts: torch.Tensor, is_tree: bool, logprobs: bool, cuts: bool
+) -> VerifyResult:
+    argument = "tokens" if is_tree else "draft_tokens"
     expect_tensor(argument, drafts)
     if drafts.dim() != 2:
         raise ValueError(f"{argument} must have shape [B, columns], got {list(drafts.shape)}")
     requests, columns = drafts.shape
-    tokens = logits.new_empty((requests, columns if is_tree else columns + 1), dtype=torch.int32)
+    tokens = logits.new_empty(requests, columns if is_tree else columns + 1, dtype=torch.int32)
     return VerifyResult(
         tokens,
-        num_accepted=tokens.new_empty(requests),
-        status=tokens.new_empty(requests),
-        nodes=torch.empty_like(tokens) if is_tree else None,
-        logprobs=torch.empty_like(tokens, dtype=torch.float32) if logprobs else None,
-        num_emitted=tokens.new_empty(requests) if cuts else None,
-        finish=tokens.new_empty(requests) if cuts else None,
+        tokens.new_empty(requests),
+        tokens.new_empty(requests),
+        torch.empty_like(tokens) if is_tree else None,
+        torch.empty_like(tokens, dtype=torch.float32) if logprobs else None,
+        tokens.new_empty(requests) if cuts else None,
+        tokens.new_empty(requests) if cuts else None,
     )

@@ -33,10 +33,8 @@ class DraftVocabulary:
         self._places[draft_to_target] = torch.arange(self._size).to(self._places)
 
 
-def places_of(vocabulary: DraftVocabulary | None) -> tuple[torch.Tensor | None, int]:
+def places_of(vocabulary: DraftVocabulary) -> tuple[torch.Tensor, int]:
     """Return what the kernels take: each target token's column, and the number of columns."""
-    if vocabulary is None:
-        return None, 0
     if not isinstance(vocabulary, DraftVocabulary):
         name = type(vocabulary).__name__
         raise TypeError(f"draft_vocabulary must be a specdec_jit.DraftVocabulary, got {name}")

@@ -64,6 +64,21 @@ def test_the_greedy_examples(device):
     assert written(call) == [[5, 6, 7, 1, 5, 8, _, _], [[0, 1, 2, 3], [4, 5, _, _]], [3, 1]]
 
 
+@given(nodes=st.sampled_from([1, 2, 9, 32, 33, 70]), width=st.sampled_from([1, 4, 32, 99]))
+def test_greedy_chains_of_every_length(device, nodes, width):
+    picks = torch.randint(9, (nodes + 1, nodes))
+    tokens = picks.roll(1, 1) + torch.eye(nodes + 1, nodes).long()  # request b differs at node b
+    picks[1, 0] = tokens[1, 1 % nodes] = -5  # which is no token, so it ends the chain with id 0
+    call = inputs.node_outputs(nodes + 1, nodes) | {"candidates": tokens.int()}
+    call["accept_index"] = torch.full((nodes + 1, width), _, dtype=torch.int32)
+    tokenspeed.verify_chain_greedy(
+        **call, target_predict=picks, batch_size=nodes + 1, num_draft_tokens=nodes
+    )
+    paths = [list(range(min(b or nodes, width))) for b in range(nodes + 1)]
+    walks = [(path, max(picks[b, path[-1]].item(), 0)) for b, path in enumerate(paths)]
+    assert written(call) == outputs_for(call, walks)
+
+
 @given(nodes=st.sampled_from([1, 2, 9, 70, 1024]), width=st.sampled_from([1, 2, 4, 2000]))
 def test_greedy_trees(device, nodes, width):
     parents, (tokens, picks) = random_parents(nodes), torch.randint(2, (2, 3, nodes))

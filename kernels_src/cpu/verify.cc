@@ -27,7 +27,7 @@ void run(const VerifyArgs& args, const Launch&) {
   const Scratch scratch(memory.data(), args.nodes);
   cpu::Passes passes;
   for (int64_t index = 0; index < args.requests; ++index) {
-    const Span span = span_of<true>(args, index);
+    const Span span = span_of(args, index);
     const Request request(args, index, span, Values{args, index, span.slot}, true);
     if (args.children) {
       for (int row = 0; row < args.nodes; ++row)

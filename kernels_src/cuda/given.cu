@@ -39,9 +39,30 @@ struct BlockLanes : WarpLanes {
 template <Given kGiven>
 __global__ void __maxnreg__(64) given_kernel(const __grid_constant__ GivenArgs args) {
   extern __shared__ Node scratch[];
-  wait_for_inputs(0);
+  wait_for_inputs(args.tokens.data, args.next_sibling.data, args.picks.data, args.out_rows.data);
   let_next_kernel_start();
   GivenRequest<BlockLanes, kGiven>(args, blockIdx.x, scratch).verify();
+}
+
+// The same for a chain of picks that fits a warp, where setting up a walk would take longer than
+// the launch: each lane has one node, and the first that is not followed by its pick is the last.
+__global__ void short_chain_kernel(const __grid_constant__ GivenArgs args) {
+  const int64_t index = blockIdx.x;
+  const int node = min(lane_id(), args.max_depth), flat_row = int(index * args.nodes + node);
+  const Cell pick_cell = args.picks.at(index, node);
+  const Cell draft_cell =
+      node < args.max_depth ? args.tokens.at(index, node) : Cell{nullptr, {~0u, 0, false}};
+  int32_t *next = args.out_next.at(index, node), *row = args.out_rows.at(index, node),
+          *accepted = args.out_accepted.cells.at(index, 0);
+  wait_for_inputs(pick_cell.address, draft_cell.address, next, row, accepted);
+  const Number pick = pick_cell.load(), draft = draft_cell.load();
+  let_next_kernel_start();
+  const bool is_token = uint64_t(pick.integer()) < uint64_t(args.token_limit);
+  const uint32_t ends = __ballot_sync(kAllLanes, !is_token || pick.integer() != draft.integer());
+  if (ends & ((1u << lane_id()) - 1)) return;
+  *next = is_token ? pick.low : 0;
+  *row = flat_row;
+  if (ends >> lane_id() & 1) *accepted = node;
 }
 
 }  // namespace cuda
@@ -51,8 +72,13 @@ void run(const GivenArgs& args, const Launch& launch) {
   static Kernel<GivenArgs> kernels[] = {Kernel(given_kernel<Given::kPicks>),
                                         Kernel(given_kernel<Given::kTarget>),
                                         Kernel(given_kernel<Given::kBoth>)};
-  auto& kernel = kernels[int(args.given)];
+  static Kernel short_chain(short_chain_kernel);
   const OnDevice on_device(launch.device);
+  if (args.given == Given::kPicks && !args.first_child.data && args.max_depth < kLanes) {
+    const Capacity capacity = short_chain.capacity(launch.device);
+    return short_chain.launch(launch, capacity, args.requests, 1, 1, 0, args);
+  }
+  auto& kernel = kernels[int(args.given)];
   const Capacity capacity = kernel.capacity(launch.device);
   // A warp for each part of the row, or half as many, so that two requests share a processor and
   // one reads while the other walks.

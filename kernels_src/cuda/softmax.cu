@@ -97,7 +97,7 @@ __global__ void __maxnreg__(56) softmax_kernel(const __grid_constant__ SoftmaxAr
   row.in.holds_probabilities = false;
   const Cell temperature_cell = args.temperature.at(row.temperature_at);
   exchange.await_team(team);
-  wait_for_inputs(low_bits(temperature_cell.address) | low_bits(row.in.data) | low_bits(row.out));
+  wait_for_inputs(temperature_cell.address, row.in.data, row.out);
   let_next_kernel_start();
   if (first_stripe >= stripes) return exchange.leave(team);
   const Number stored_temperature = temperature_cell.load();

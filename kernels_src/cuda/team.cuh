@@ -26,18 +26,16 @@ struct Team {
 // With programmatic dependent launch, the kernel before may still be writing our inputs.
 //
 // Work before the wait takes no time, but the compiler moves it after. So the wait is made to
-// depend on `prepared`, the or of some even numbers such as addresses, by testing that it is not
-// blockDim.y, which is 1.
-SPECDEC_INLINE void wait_for_inputs(uint32_t prepared) {
+// depend on the `prepared` addresses, which are even, by testing that their or is not blockDim.y,
+// which is 1.
+template <class... T>
+SPECDEC_INLINE void wait_for_inputs(const T*... prepared) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, %1; @p griddepcontrol.wait; }" ::"r"(prepared),
+  const uint32_t bits = (0 | ... | reinterpret_cast<uintptr_t>(prepared));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, %1; @p griddepcontrol.wait; }" ::"r"(bits),
                "r"(blockDim.y)
                : "memory");
 #endif
-}
-
-SPECDEC_INLINE uint32_t low_bits(const void* address) {
-  return uint32_t(reinterpret_cast<uintptr_t>(address));
 }
 
 SPECDEC_INLINE void let_next_kernel_start() {

@@ -76,10 +76,10 @@ __global__ void __maxnreg__(Traits::kRegisters)
   if (warp > 0) {
     const auto serve = [&](auto tile) {
       Reader<decltype(tile), Traits> reader(args, desk, team, warp);
-      wait_for_inputs(low_bits(home_row));
+      wait_for_inputs(home_row);
       let_next_kernel_start();
-      if (args.cu_rows.data || (kExtras && args.target_by_slot)) {
-        const Span span = span_of<kExtras>(args, index);
+      if (args.cu_rows.data || args.target_by_slot) {
+        const Span span = span_of(args, index);
         home_row = home < span.rows ? home_row + span.first_row * args.target.row_stride : nullptr;
       }
       reader.serve(home_row);
@@ -92,15 +92,14 @@ __global__ void __maxnreg__(Traits::kRegisters)
   if constexpr (kExtras) desk.bins.clear();
   // Each lane fetches one setting and one node, ahead of the readers' flood of loads.
   const Setting own_setting = args.settings[min(lane_id(), kExtras ? kSettingCount - 1 : kOffset)];
-  const bool by_slot = kExtras && own_setting.by_slot;
+  const bool by_slot = own_setting.by_slot;
   const Cell setting_cell = own_setting.at(by_slot ? 0 : index);
   const NodeCells node_cells(args, index, lane_id(), Traits::kTakesTrees);
-  wait_for_inputs(low_bits(setting_cell.address) | low_bits(node_cells.token.address) |
-                  low_bits(node_cells.parent.address));
+  wait_for_inputs(setting_cell.address, node_cells.token.address, node_cells.parent.address);
   Number setting = setting_cell.load();
   const Number token = node_cells.token.load(), parent = node_cells.parent.load();
   let_next_kernel_start();
-  const Span span = span_of<kExtras>(args, index);
+  const Span span = span_of(args, index);
   if (by_slot) setting = own_setting.at(span.slot).load();
   if (!Traits::kDrawsChildren) {
     if (lane_id() < args.nodes)

@@ -58,7 +58,7 @@ class Call : public Arguments {
     if (slots.is_given()) {
       slots.expect_shape({args.requests});
       args.slots = slots.ids();
-      args.has_extras = has_slots_ = true;
+      has_slots_ = true;
     } else {
       slot_count_ = args.requests;
     }
@@ -131,17 +131,20 @@ class Call : public Arguments {
 
   void read_result() {
     const int64_t requests = args.requests;
+    const bool logprobs = next_as<bool>();
     args.out_tokens = next("out.tokens").output<int32_t>({requests, args.nodes});
     args.out_accepted = next("out.num_accepted").output<int32_t>({requests});
     args.out_status = next("out.status").output<int32_t>({requests});
-    const bool logprobs = next_as<bool>();
     read_optional(args.out_logprobs, "out.logprobs", logprobs, {requests, args.nodes});
     read_optional(args.out_emitted, "out.num_emitted", cuts_, {requests});
     read_optional(args.out_finish, "out.finish", cuts_, {requests});
+    const Argument nodes = next("out.nodes");
+    if (args.parents.data) args.out_nodes = nodes.output<int32_t>({requests, args.nodes});
   }
 
   void read_rule() {
     args.rule = Rule(next_as<int>());
+    if (args.ranks.data) args.rule = Rule::kLongest;
     const Argument threshold = next("typical_threshold"), alpha = next("typical_alpha");
     args.typical_threshold = threshold.fraction(), args.typical_alpha = alpha.fraction();
     const bool with_q = args.draft.first.data;

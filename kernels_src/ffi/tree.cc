@@ -13,7 +13,6 @@ void verify_tree(PackedArgs values) {
     args.ranks = ranks.ids_for_each(args.requests, args.nodes);
   args.drafting = Drafting(call.next_as<int>());
   call.read_verification(args.nodes);
-  args.out_nodes = call.next("out.nodes").output<int32_t>({args.requests, args.nodes});
   call.launch();
 }
 

@@ -20,7 +20,7 @@ struct Counter {
   bool adds;
 
   SPECDEC_INLINE void put(int64_t request, int value) const {
-    if (adds) value += *reinterpret_cast<const uint32_t*>(cells.data + request * cells.stride);
+    if (adds) value += uint32_t(*cells.at(request, 0));
     cells.put(request, 0, value);
   }
 };

@@ -31,10 +31,13 @@ struct VerifyArgs {
   Rows target;
   Ids cu_rows;  // if given, `target` is packed, with `packed_rows` rows in all
   int64_t packed_rows;
-  Rows draft;    // null for fixed drafts
-  Ids tokens;    // column n - 1 holds the token of node n
-  Ids parents;   // null for chains
-  int children;  // not 0 if the call is to draw children instead, as rules/drafter.h says
+  Ids slots;  // if given, these index `stop_tokens`, `draft`, and the settings that say so
+  int64_t slot_count;
+  bool target_by_slot;  // a request's slot is also its first row of `target`
+  Rows draft;           // null for fixed drafts
+  Ids tokens;           // column n - 1 holds the token of node n
+  Ids parents;          // null for chains
+  int children;         // not 0 if the call is to draw children instead, as rules/drafter.h says
   Drafting drafting;
   Rule rule;
   bool seed_is_shared;  // so each request mixes its own number into it
@@ -44,11 +47,8 @@ struct VerifyArgs {
   // Everything below, and the settings from kTopK on, are "extras". The GPU has kernels without
   // them, for the calls that use none.
   bool has_extras;
-  bool joint_filters;   // as in `CutFinder::find`
-  bool target_by_slot;  // a request's slot is also its first row of `target`
+  bool joint_filters;  // as in `CutFinder::find`
   float typical_threshold, typical_alpha;
-  Ids slots;  // if given, these index `stop_tokens`, `draft`, and the settings that say so
-  int64_t slot_count;
   Rows allowed;  // token bitmasks, laid out like `target`
   Places places;
   Ids ranks;  // under Rule::kLongest, the end node of the lowest rank wins a tie
@@ -65,10 +65,9 @@ struct Span {
   int rows;  // 0 if `cu_rows` or `slots` makes no sense here
 };
 
-template <bool kExtras>
 SPECDEC_INLINE Span span_of(const VerifyArgs& args, int64_t request) {
   Span span{0, request, args.nodes};
-  if (kExtras && args.slots.data) {
+  if (args.slots.data) {
     span.slot = args.slots.get(request, 0);
     if (uint64_t(span.slot) >= uint64_t(args.slot_count)) return {0, 0, 0};
     if (args.target_by_slot) span.first_row = span.slot;

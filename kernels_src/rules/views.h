@@ -84,8 +84,12 @@ struct Output {
   char* data;
   int64_t stride, step;
 
+  SPECDEC_INLINE T* at(int64_t request, int column) const {
+    return reinterpret_cast<T*>(data + request * stride + column * step);
+  }
+
   SPECDEC_INLINE void put(int64_t request, int column, T value) const {
-    if (data) *reinterpret_cast<T*>(data + request * stride + column * step) = value;
+    if (data) *at(request, column) = value;
   }
 };
 

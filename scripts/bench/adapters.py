@@ -49,6 +49,11 @@ def _rows(batch: int, dtype: torch.dtype = torch.float32, **more: Any) -> Argume
     return {"logits": h.model_like_logits(batch, V).to(dtype), **more}
 
 
+def _filtered(batch: int, **more: Any) -> Arguments:
+    filters = {"top_k": h.full(batch, 50, torch.int32), "top_p": h.full(batch, 0.9)}
+    return _rows(batch, seed=1, offset=0, **filters, **more)
+
+
 def _flashinfer_chain(batch: int) -> Arguments:
     c = chains.make(batch, Mode(sampled=True))
     probs = {"draft_probs": _probs(c.draft), "target_probs": _probs(c.target)}
@@ -106,15 +111,14 @@ class Swap:
 
 
 _SEEDED: Arguments = {"seed": 1, "offset": 0}
-_FILTERED: Arguments = {"top_k": 50, "top_p": 0.9, **_SEEDED}
 _FILTER = "flashinfer.top_k_top_p_sampling_from_logits"
 _CHAIN = "tokenspeed.chain_speculative_sampling_target_only"
 SWAPS = [
     Swap("flashinfer.softmax", partial(_rows, temperature=h.TEMPERATURE), 1),
     Swap("flashinfer.chain_speculative_sampling", _flashinfer_chain, 2 * N),
     Swap("flashinfer.sampling_from_logits", partial(_rows, **_SEEDED), 1),
-    Swap(_FILTER, partial(_rows, **_FILTERED), 1),
-    Swap(_FILTER, partial(_rows, **_FILTERED, filter_apply_order="joint"), 1, "joint"),
+    Swap(_FILTER, _filtered, 1),
+    Swap(_FILTER, partial(_filtered, filter_apply_order="joint"), 1, "joint"),
     Swap("sglang.verify_tree_greedy", partial(_sglang, greedy=True), trees.N),
     Swap("sglang.tree_speculative_sampling_target_only", partial(_sglang, greedy=False), 8),
     Swap("tokenspeed.softmax", partial(_rows, dtype=torch.bfloat16, temperature=h.TEMPERATURE), 1),

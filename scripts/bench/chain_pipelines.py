@@ -28,6 +28,13 @@ class Mode:
     def filtered(self) -> bool:
         return self.top_k > 0 or self.top_p < 1
 
+    def rows_needed(self, accepted: torch.Tensor, drafts: int) -> float:
+        """A request's mean rows up to the first rejection. The block rule looks at all of them."""
+        if self.rule == "block":
+            return 2 * drafts + 1
+        rows = accepted + 1 + self.sampled * (accepted + 1).clamp(max=drafts)
+        return rows.float().mean().item()
+
 
 @dataclass(frozen=True)
 class Chains:

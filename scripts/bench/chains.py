@@ -54,11 +54,7 @@ def _case(batch: int, mode: Mode, logits: Logits = h.model_like_logits) -> h.Cas
     all_rows = DRAFTS + 1 + DRAFTS * mode.sampled
 
     def needed_bytes(accepted: torch.Tensor) -> float:
-        """The rows up to the first rejection. The block rule looks at all of them."""
-        if mode.rule == "block":
-            return all_rows * level_bytes
-        rows = accepted + 1 + mode.sampled * (accepted + 1).clamp(max=DRAFTS)
-        return rows.float().mean().item() * level_bytes
+        return mode.rows_needed(accepted, DRAFTS) * level_bytes
 
     inputs = h.rotation(partial(make, batch, mode, logits), all_rows * level_bytes)
     return h.Case(inputs, Pipelines(batch, mode).runners(), needed_bytes, h.tokens_per_step)

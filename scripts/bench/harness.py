@@ -30,15 +30,20 @@ class Case:
 Cases = Iterator[tuple[str, Callable[[], Case]]]
 
 
-def time_us(calls: list[Callable[[], torch.Tensor]]) -> tuple[float, list[torch.Tensor]]:
-    """Return the median time per call over replays of one CUDA graph, and the calls' results."""
+def time_us(
+    calls: list[Callable[[], torch.Tensor]], replays: int = 10, least_calls: int = 8
+) -> tuple[float, list[torch.Tensor]]:
+    """Return the median time per call over replays of one CUDA graph, and the calls' results.
+
+    Those are all held, so that outputs rotate too.
+    """
     for call in calls[:2]:
         call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        held = [call() for call in calls * max(1, 8 // len(calls))]  # so that outputs rotate too
+        held = [call() for call in calls * max(1, least_calls // len(calls))]
     times = []
-    for _ in range(12):
+    for _ in range(2 + replays):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         graph.replay()

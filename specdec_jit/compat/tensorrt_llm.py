@@ -7,9 +7,9 @@ import torch
 from .._checks import expect_ids, expect_main, expect_tensor
 from .._launch import launch
 from .._result import VerifyResult
-from .._seeds import Ints, seed_and_offset
+from .._seeds import Ints
 from .._tree_step import extract_draft_tokens
-from .._verify import verify_longest_match
+from .._verify import run_verification
 
 __all__ = ["EagleOutputs", "eagle_sample_and_accept_draft_tokens", "extract_draft_tokens"]
 
@@ -69,7 +69,6 @@ def eagle_sample_and_accept_draft_tokens(
     if not greedy_sampling:
         expect_tensor("temperature", temperature)
     heat = 0.0 if greedy_sampling or temperature is None else temperature
-    randomness = heat, *seed_and_offset(seed, offset, generator, heat, logits.device)
 
     # A tensor each: torch.compile loses the offsets of written views of one dynamic tensor.
     def ints(*shape: int) -> torch.Tensor:
@@ -82,7 +81,18 @@ def eagle_sample_and_accept_draft_tokens(
     values = (logits, draft_tokens, draft_lens, paths, tokens, parents, first_paths, cu_rows)
     launch("steps", "eagle_inputs", values, values[4:])
     result = VerifyResult(picks, accepted, flags if status is None else status, nodes)
-    verify_longest_match(logits, tokens, parents, first_paths, cu_rows, randomness, result)
+    run_verification(
+        "verify_tree",
+        logits,
+        tokens,
+        (parents, first_paths, 0),
+        cu_rows=cu_rows,
+        out=result,
+        temperature=heat,
+        seed=seed,
+        offset=offset,
+        generator=generator,
+    )
     counts, best, last, rows, lens = (ints(batch) for _ in range(5))
     outputs = EagleOutputs(
         ints(batch, paths.shape[2]), counts, best, last, rows, ints(batch, drafts), lens

@@ -6,7 +6,7 @@ import torch
 
 from .._checks import expect_ids, expect_main, expect_tensor, refuse
 from .._launch import launch
-from .._verify import verify_chain_by_draft_slot
+from .._verify import run_verification
 
 __all__ = ["rejection_sample"]
 
@@ -80,7 +80,7 @@ def rejection_sample(
         mapping = draft_logits_cache.row_mapping
 
     def new(dtype: torch.dtype, *columns: int) -> torch.Tensor:
-        return cu_num_logits.new_empty((cu_num_logits.shape[0] - 1, *columns), dtype=dtype)
+        return cu_num_logits.new_empty(cu_num_logits.shape[0] - 1, *columns, dtype=dtype)
 
     tokens, seeds, offsets, rows = new(torch.int64, drafts), *(new(torch.int64) for _ in range(3))
     heat, draft_heat = new(torch.float32), new(torch.float32)
@@ -88,13 +88,19 @@ def rejection_sample(
     cache_rows = 2**62 if draft_logits is None else draft_logits.shape[0]
     gathered = tokens, seeds, offsets, rows, heat, draft_heat
     launch("steps", "vllm_inputs", (*inputs, mapping, cache_rows, *gathered), gathered)
-    result = verify_chain_by_draft_slot(
+    result = run_verification(
+        "verify_chain_by_draft_slot",
         target_logits,
         tokens,
-        cu_num_logits,
-        (heat, seeds, offsets),
-        None if draft_logits is None else (draft_logits, rows, draft_heat),
-        "block" if use_block_verification else "token",
+        draft_logits=draft_logits,
+        draft_temperature=None if draft_logits is None else draft_heat,
+        slots=None if draft_logits is None else rows,
+        cu_rows=cu_num_logits,
+        rule="block" if use_block_verification else "token",
+        temperature=heat,
+        seed=seeds,
+        offset=offsets,
+        enable_pdl=True,
     )
     outputs = new(torch.int64, drafts + 1), new(torch.int32)
     launch("steps", "vllm_outputs", (result.tokens, result.num_accepted, *outputs), outputs)
