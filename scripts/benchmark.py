@@ -16,14 +16,15 @@ from typing import Any
 
 import torch
 
-from bench import adapters, chains, host, softmax, sweep, trees
-from bench.harness import DEVICE, Case, time_us
+from bench import adapters, chains, chart, host, softmax, sweep, trees
+from bench.harness import DEVICE, Case, rest, time_us
 
 FIGURES = {"tokens": "{:.2f} tok", "error": "{:.0e}", "mean": "mean {:.3g}"}
 
 
 def measure(case: Case, skip_peers: bool, bytes_per_us: float) -> dict[str, Any]:
     row: dict[str, Any] = {"us": {}, "failed": {}}
+    rest()
     for name, run in case.runners.items():
         if skip_peers and name != "ours":
             continue
@@ -69,7 +70,13 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("--host", action="store_true", help="time eager calls on the host instead")
     parser.add_argument("--sweep", action="store_true", help="look for cliffs in our times instead")
+    parser.add_argument(
+        "--chart", nargs=2, type=Path, metavar=("JSON", "IMAGE"), help="draw an earlier run instead"
+    )
     args = parser.parse_args()
+    if args.chart:
+        chart.draw(json.loads(args.chart[0].read_text()), args.chart[1])
+        return
     if not torch.cuda.is_available():
         sys.exit("The benchmark needs a CUDA GPU.")
     if args.host:

@@ -44,8 +44,9 @@ def draw_children(
     if type(count) is not int or not 1 <= count < 1024:
         raise ValueError(f"count must be an int from 1 to 1023, got {count!r}")
     code = 0 if drafting is None else drafting_code(drafting)
-    device = draft_logits.device
-    seed, offset = seed_and_offset(seed, offset, generator, temperature if code else 0, device)
+    seed, offset = seed_and_offset(
+        seed, offset, generator, temperature if code else 0, draft_logits
+    )
     out = draft_logits.new_empty((batch * rows, count), dtype=torch.int32)
     sampling = None, temperature, 0, 1.0, 0.0, seed, offset, None
     values = (draft_logits, nodes, count, code, *sampling, out, bool(enable_pdl))

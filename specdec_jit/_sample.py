@@ -28,7 +28,7 @@ def sample(
     log-probabilities and stops.
     """
     expect_main("logits", logits)
-    seed, offset = seed_and_offset(seed, offset, generator, temperature, logits.device)
+    seed, offset = seed_and_offset(seed, offset, generator, temperature, logits)
     out = logits.new_empty(logits.shape[:1], dtype=torch.int32)
     sampling = (
         slots,

@@ -19,18 +19,19 @@ def seed_and_offset(
     offset: Ints | None,
     generator: torch.Generator | None,
     temperature: Floats,
-    device: torch.device,
+    beside: torch.Tensor,
 ) -> tuple[Ints, Ints]:
     offset = 0 if offset is None else as_int64("offset", offset)
     if seed is None:
         greedy = isinstance(temperature, (int, float)) and temperature == 0
-        return 0 if greedy else _draw_seed(generator, device), offset
+        return 0 if greedy else _draw_seed(generator, beside), offset
     if generator is not None:
         raise ValueError("seed and generator exclude each other")
     return as_int64("seed", seed), offset
 
 
-def _draw_seed(generator: torch.Generator | None, device: torch.device) -> Ints:
+def _draw_seed(generator: torch.Generator | None, beside: torch.Tensor) -> Ints:
+    device = beside.device
     if generator is not None:
         if not isinstance(generator, torch.Generator):
             raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
@@ -38,7 +39,7 @@ def _draw_seed(generator: torch.Generator | None, device: torch.device) -> Ints:
             raise ValueError(f"generator is on {generator.device}, but the logits are on {device}")
     # torch can tell whether a launch is being recorded only for the current device.
     if (
-        device.type == "cuda"
+        beside.is_cuda
         and not torch.compiler.is_compiling()
         and (index := device.index) == torch.cuda.current_device()
         and not torch.cuda.is_current_stream_capturing()

@@ -204,7 +204,7 @@ def run_verification(
         out = _new_result(logits, tokens, len(tree) > 0, logprobs, cuts)
     elif not isinstance(out, VerifyResult):
         raise TypeError(f"out must be a VerifyResult, got {type(out).__name__}")
-    seed, offset = seed_and_offset(seed, offset, generator, temperature, logits.device)
+    seed, offset = seed_and_offset(seed, offset, generator, temperature, logits)
     places, mapped_size = (None, 0) if draft_vocabulary is None else places_of(draft_vocabulary)
     written = (
         out.tokens, out.num_accepted, out.status, out.logprobs, out.num_emitted, out.finish,
@@ -230,12 +230,19 @@ def _new_result(
         raise ValueError(f"{argument} must have shape [B, columns], got {list(drafts.shape)}")
     requests, columns = drafts.shape
     tokens = logits.new_empty(requests, columns if is_tree else columns + 1, dtype=torch.int32)
-    return VerifyResult(
-        tokens,
-        tokens.new_empty(requests),
-        tokens.new_empty(requests),
-        torch.empty_like(tokens) if is_tree else None,
-        torch.empty_like(tokens, dtype=torch.float32) if logprobs else None,
-        tokens.new_empty(requests) if cuts else None,
-        tokens.new_empty(requests) if cuts else None,
-    )
+    fields = {
+        "tokens": tokens,
+        "num_accepted": tokens.new_empty(requests),
+        "status": tokens.new_empty(requests),
+    }
+    if is_tree:
+        fields["nodes"] = torch.empty_like(tokens)
+    if logprobs:
+        fields["logprobs"] = torch.empty_like(tokens, dtype=torch.float32)
+    if cuts:
+        fields |= {"num_emitted": tokens.new_empty(requests), "finish": tokens.new_empty(requests)}
+    if torch.compiler.is_compiling():
+        return VerifyResult(**fields)
+    result = object.__new__(VerifyResult)  # a frozen dataclass takes a microsecond to initialise
+    vars(result).update(fields)
+    return result

@@ -19,23 +19,31 @@ from test_tensorrt_llm import example
 from test_tree_step import extraction
 
 SCHEDULES = [(0, 0, 0), (1, 8, 3), (4, 2, 1), (16, 2, 2)]
-ROWS = [(7, torch.float32), (5003, torch.bfloat16), (9000, torch.float16), (135000, torch.bfloat16)]
+ROWS = [
+    (1031, torch.float32),
+    (5003, torch.bfloat16),
+    (9000, torch.float16),
+    (135000, torch.bfloat16),
+]
 
 torch.manual_seed(0)
 for size, dtype in ROWS:
     for turn, kind in enumerate(KINDS):
-        arguments = mixed_batch(5, size, dtype, kind) | {"logprobs": kind[-1]}
+        arguments = mixed_batch(5, size, dtype, kind) | {"logprobs": kind[-1] is True}
         arguments["target_logits"][3, 1, 3] = NAN
         arguments.get("tokens", arguments.get("draft_tokens"))[2, 1] = size
         arguments = each_tensor(arguments, torch.Tensor.cuda)
         if kind[1] == "mixed":
             arguments["draft_vocabulary"] = DraftVocabulary(torch.arange(size).cuda())
+        if turn % 3 == 1:
+            arguments["slots"] = torch.tensor([3, 1, 9, 0, 2]).cuda()
         for shape in SCHEDULES if size < 10000 else [SCHEDULES[turn % 4]]:
             with schedule(*shape):
                 verify(arguments)
     for shape in SCHEDULES:
         with schedule(*shape):
-            softmax(arguments["target_logits"][:, 0], arguments["temperature"], True)
+            for rows in (arguments["target_logits"][:, 0], arguments["target_logits"][0].float()):
+                softmax(rows[:5], arguments["temperature"], True)
             draw_children(arguments["target_logits"], torch.arange(7).cuda(), 3, drafting="mixed")
 with torch.device("cuda"):
     parents = torch.tensor([[-1, 0, 0, 1, 77]])

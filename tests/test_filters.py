@@ -106,6 +106,31 @@ def test_the_law_on_a_wide_row(device, settings):
     assert not follows(tokens, (oracle.law(row, **settings) > 0).double())
 
 
+# Where a row's likely tokens lie decides how much a survey can tell about them.
+HEADS = {
+    "apart": lambda: torch.arange(12) % 6 * 1024 + torch.arange(12) * 8,
+    "in one stripe": lambda: torch.arange(12) * 8,
+    "in one lane": lambda: torch.arange(12) // 8 * 256 + torch.arange(12) % 8,
+    "anywhere": lambda: torch.randperm(6000)[:12],
+}
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize(
+    "settings",
+    [{"top_p": 0.85}, {"top_p": 0.3}, {"top_k": 7}, {"top_k": 9, "top_p": 0.6}, {"min_p": 0.5}],
+)
+def test_the_law_wherever_the_likely_tokens_lie(device, head, settings):
+    row = torch.randn(6000)
+    row[HEADS[head]()] = 11 - (torch.arange(12) // 2).float()[torch.randperm(12)] * 0.3
+    row[row == 11] += torch.tensor([0, 0.6])
+    tokens = sample(row.expand(TRIALS if device.type == "cuda" else 1500, -1), seed=2, **settings)
+    assert follows(tokens, oracle.law(row, **settings))
+    assert not follows(tokens, (oracle.law(row, **settings) > 0).double())
+    edge, law = row.topk(13).indices, oracle.law(row, **settings)
+    assert is_kept(row, edge, **settings).tolist() == (law[edge] > 0).tolist()
+
+
 @pytest.mark.parametrize(
     "settings",
     [

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -20,14 +21,15 @@ from helpers import (
     schedule,
     trees,
 )
-from specdec_jit import _kernels, sample, softmax, verify_chain, verify_tree
+from specdec_jit import _kernels, draw_children, sample, softmax, verify_chain, verify_tree
 from specdec_jit._jit import loader, spec
+from specdec_jit.compat import flashinfer
 
 pytestmark = pytest.mark.gpu
 SIZES = [7, 1000, 8193, 32000, 50257, 128256, 151936, 300000]
 
 
-# How drafts were made, the rule, and whether every extra is used.
+# How drafts were made, the rule, and whether every extra is used, or only the filters.
 KINDS = [
     ("chain", None, "token", False),
     ("chain", "sampled", "token", False),
@@ -36,6 +38,9 @@ KINDS = [
     ("chain", None, "token", True),
     ("chain", "sampled", "token", True),
     ("chain", "sampled", "block", True),
+    ("chain", None, "token", "filters"),
+    ("chain", "sampled", "token", "filters"),
+    ("tree", None, "token", "filters"),
     ("tree", None, "token", False),
     ("tree", None, "typical", True),
     *(("tree", drafting, "block", False) for drafting in DRAFTINGS),
@@ -53,10 +58,12 @@ def mixed_batch(batch, size, dtype, kind):
         arguments = trees(batch, random_parents(7), size, dtype, drafting)
     arguments |= {"rule": rule, "temperature": (torch.arange(batch) % 3) * 0.55}
     if extras:
+        arguments |= mixed_filters(batch)
+    if extras is True:
         mask = pack(torch.rand(batch, 1, size) < 0.9).expand(
             -1, arguments["target_logits"].shape[1], -1
         )
-        arguments |= mixed_filters(batch) | {
+        arguments |= {
             "token_bitmask": mask,
             "max_tokens": torch.arange(batch) % 7,
         }
@@ -84,7 +91,7 @@ def test_the_cpu_agrees_on_the_longest_flat_rows(cuda):
 @kinds
 @pytest.mark.parametrize("size", SIZES)
 def test_verification_on_every_schedule(cuda, size, kind):
-    arguments = mixed_batch(12, size, torch.bfloat16, kind) | {"logprobs": kind[-1]}
+    arguments = mixed_batch(12, size, torch.bfloat16, kind) | {"logprobs": kind[-1] is True}
     expected = fields(verify(arguments))
     for shape in itertools.product([1, 2, 4, 16], [1, 3, 31], [1, 2, 5]):
         with schedule(*shape):
@@ -126,8 +133,10 @@ def test_the_code_for_sm_80(cuda, monkeypatch):
 
     expected = results()
     target = AsAmpere(_kernels.target_of(cuda).arch)
-    for name, module in _kernels.MODULES.items():
-        monkeypatch.setitem(_kernels._loaded, (name, cuda), loader.load(module, target))
+    with ThreadPoolExecutor() as pool:
+        loaded = pool.map(lambda module: loader.load(module, target), _kernels.MODULES.values())
+    for name, module in zip(_kernels.MODULES, loaded, strict=True):
+        monkeypatch.setitem(_kernels._loaded, (name, cuda), module)
     for got, wanted in zip(results(), expected, strict=True):
         torch.testing.assert_close(
             got, wanted, rtol=0, atol=0, msg=lambda text, got=got: f"{got.shape}: {text}"
@@ -164,5 +173,13 @@ def test_offsets_past_32_bits(cuda, rows):
         assert torch.equal(verify_chain(pairs, ids[::2, None], draft).tokens.flatten(), ids.int())
     packed = verify_chain(logits, ids[::2, None], cu_rows=torch.arange(0, rows + 1, 2).int())
     assert torch.equal(packed.tokens.flatten(), ids.int())
-    del logits, pairs, draft
+    tokens, parents = torch.stack([ids[::2], ids[::2]], 1), torch.tensor([-1, 0])
+    for draft, drafting in ((None, None), (pairs, "with_replacement")):
+        result = verify_tree(pairs, tokens, parents, draft, drafting=drafting, top_p=0.9)
+        assert torch.equal(result.tokens.flatten(), ids.int())
+    assert torch.equal(draw_children(pairs, torch.arange(2), 1).flatten(), ids.int())
+    probs = softmax(pairs)
+    given = flashinfer.chain_speculative_sampling(probs[:, :1], ids[::2, None], probs)[0]
+    assert torch.equal(given.flatten(), ids.int())
+    del logits, pairs, draft, probs
     torch.cuda.empty_cache()

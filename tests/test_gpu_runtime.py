@@ -1,17 +1,17 @@
 """Streams, threads, graphs, dependent launches and memory."""
 
 import ctypes
-import shutil
-import subprocess
-import sys
+import os
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 
 import native
-from helpers import NAN, ROOT, chains, each_tensor, environment, mixed_filters, run_python
-from specdec_jit import _kernels, sample, softmax, verify_chain
+from helpers import NAN, chains, each_tensor, mixed_filters, random_parents, run_python, trees
+from specdec_jit import _kernels, sample, softmax, verify_chain, verify_tree
 
 pytestmark = pytest.mark.gpu
 
@@ -178,23 +178,43 @@ def test_a_dependent_launch_waits_for_its_inputs(cuda, graphed, op, batch):
     assert torch.equal(result, expected)
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_compute_sanitizer_is_clean(cuda, tool):
-    if not shutil.which("compute-sanitizer"):
-        pytest.skip("no compute-sanitizer")
-    step(chains(1, 1, 8))
-    command = [
-        "compute-sanitizer",
-        f"--tool={tool}",
-        "--error-exitcode=9",
-        "--kernel-name=kns=specdec",
+def test_a_million_replays_on_four_streams(cuda):
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("watches the whole GPU's memory, so it has to run alone")
+    period, replays = 16, 250_000
+    calls = [
+        partial(verify_chain, **chains(2, 4, 128256, torch.bfloat16, sampled=False)),
+        partial(verify_chain, **chains(3, 3, 50257, torch.half), rule="block"),
+        partial(verify_chain, **chains(5, 2, 32000), **mixed_filters(5)),
+        partial(verify_tree, **trees(2, random_parents(9), 70000, torch.bfloat16), top_p=0.8),
     ]
-    done = subprocess.run(
-        [*command, sys.executable, ROOT / "tests/sanitizer_workload.py"],
-        env=environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1),
-        capture_output=True,
-        text=True,
-        timeout=600,
-    )
-    assert done.returncode == 0 and "finished" in done.stdout, done.stdout[:6000] + done.stderr
-    assert "0 errors" in done.stdout and "Warning" not in done.stdout, done.stdout[:6000]
+    # Successive steps differ, so a message left over from the one before would show.
+    faults, graphs = torch.zeros(len(calls), period, dtype=torch.int64), []
+    for call, own in zip(calls, faults, strict=True):
+        wanted = torch.stack([call(offset=n).tokens for n in range(period)])
+        assert len(wanted.unique(dim=0)) > 4
+        turn = torch.zeros(1, dtype=torch.int64)
+
+        def step(call=call, own=own, wanted=wanted, turn=turn):
+            tokens = call(offset=turn[0], enable_pdl=True).tokens
+            own.index_add_(0, turn, (tokens != wanted.index_select(0, turn)).sum()[None])
+            turn.add_(1).bitwise_and_(period - 1)
+
+        graphs.append((capture(step)[0], torch.cuda.Stream(), step, turn))
+
+    def memory_after(count):
+        torch.cuda.synchronize()
+        for _ in range(count // 10):
+            for graph, stream, *_ in graphs:
+                with torch.cuda.stream(stream):
+                    for _ in range(10):
+                        graph.replay()
+        torch.cuda.synchronize()
+        resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+        return torch.cuda.mem_get_info()[0], resident_pages * os.sysconf("SC_PAGESIZE")
+
+    free, resident = memory_after(5000)
+    later_free, later_resident = memory_after(replays)
+    assert faults.count_nonzero() == 0
+    assert [turn.item() for *_, turn in graphs] == [(5000 + replays) % period] * len(calls)
+    assert later_free >= free and later_resident - resident < 1 << 20

@@ -1,6 +1,9 @@
 // The row passes as plain loops. Draws race the same tokens with the same noise as on the GPU.
 #pragma once
 
+#include <algorithm>
+#include <vector>
+
 #include "rules/pass.h"
 #include "rules/walk.h"
 
@@ -44,6 +47,16 @@ Tally argmax(int size, Logit logit_of) {
   return tally;
 }
 
+// Calls `action(token, place)` for one lane's tokens of a stripe.
+template <class Action>
+void each_token(int stripe, int lane, int size, Action action) {
+  for (int place = 0;; ++place) {
+    const int token = token_at(stripe + place / kLaneSize * kStripes, lane, place % kLaneSize);
+    if (token >= size) return;
+    action(token, place);
+  }
+}
+
 // Sums the weights of its runners, and keeps the fastest.
 struct Race {
   double total = 0;
@@ -64,11 +77,10 @@ template <class Weight>
 Tally weigh(int size, float max, const Noise* noise, Weight weight_of) {
   const auto race_tokens = [&](int stripe, int lane, bool draws) {
     Race race;
-    for (int place = 0;; ++place) {
-      const int token = token_at(stripe + place / kLaneSize * kStripes, lane, place % kLaneSize);
-      if (token >= size) return race;
+    each_token(stripe, lane, size, [&](int token, int place) {
       race.enter(token, weight_of(token), draws, [&] { return noise->token_boost(place); });
-    }
+    });
+    return race;
   };
   const auto race_lanes = [&](int stripe, bool draws) {
     Race race;
@@ -102,12 +114,12 @@ inline Tally survey(Term term, const Siblings& without, const Noise* noise) {
   return {top.max, tally.mass, noise ? tally.token : top.token};
 }
 
-// The `Passes` of rules/laws.h and rules/filter.h.
+// The `Passes` of rules/laws.h, rules/screen.h and rules/filter.h.
 class Passes {
  public:
   using Lanes = OneLane;
   static constexpr bool kTakesQ = true, kTakesFixed = true, kTakesTrees = true, kTakesChains = true,
-                        kExtras = true;
+                        kFilters = true, kExtras = true;
   static constexpr Rule kRule = Rule::kToken;
 
   void start(const Pass&) const {}
@@ -141,10 +153,44 @@ class Passes {
 
   Amount down_to(int bin) const { return bins_[bin]; }
 
-  // As if probabilities fell with the square of the rank.
-  float guess_kth(int k, float max) const { return max - 2.f * logf(k); }
+  void chart(const Pass& survey, float max) {
+    stripes_.clear();
+    for (int stripe = 0; stripe < stripe_count(survey.p.row.size); ++stripe) {
+      float tops[kLanes];
+      double mass = 0;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        tops[lane] = -INFINITY;
+        each_token(stripe, lane, survey.p.row.size, [&](int token, int) {
+          const float logit = survey.p.logit(token);
+          tops[lane] = fmaxf(tops[lane], logit);
+          mass += weight(logit, max, survey.p.scale);
+        });
+      }
+      const float top = *std::max_element(tops, tops + kLanes);
+      std::replace(tops, tops + kLanes, top, -INFINITY);
+      const float second = *std::max_element(tops, tops + kLanes);
+      stripes_.push_back(Stripe::of(top, second, float(mass), max, survey.p.scale));
+    }
+  }
+
+  template <class Value>
+  auto sum_stripes(Value value) const {
+    decltype(value(Stripe{})) total = 0;
+    for (const Stripe& stripe : stripes_) total += value(stripe);
+    return total;
+  }
+
+  int draw_spare(const Pass& survey, float max, float dropped) const {
+    const Noise spare = survey.noise.spare();
+    const auto weight_of = [&](int token) {
+      const bool runs = stripes_[token / kTileSize % kStripes].max > dropped;
+      return runs ? weight(survey.p.logit(token), max, survey.p.scale) : 0.f;
+    };
+    return weigh(survey.p.row.size, max, &spare, weight_of).token;
+  }
 
  private:
+  std::vector<Stripe> stripes_;
   Amount bins_[Window::kBins];
 };
 

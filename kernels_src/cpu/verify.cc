@@ -39,6 +39,7 @@ void run(const VerifyArgs& args, const Launch&) {
     }
     Verifier<cpu::Passes> verifier(args, request, passes, scratch);
     do {
+      verifier.ask_for(verifier.node());
       verifier.open(verifier.node());
     } while (verifier.advance());
     verifier.write();

@@ -32,23 +32,25 @@ class Bins {
   // By each leader, once its readers have finished. Takes two rounds of the exchange if the team
   // has several blocks, whose number is a power of two: each block sums some bins for all.
   template <class Exchange>
-  SPECDEC_INLINE void total(const Pass& pass, Exchange& exchange, const Team& team, int& round) {
+  SPECDEC_INLINE void total(const Pass& pass, Exchange& exchange, Team team, int& round) {
+    const int lane = pinned_here(lane_id());
+    team.size = pinned_here(team.size), team.rank = pinned_here(team.rank);
     const Amount* sums = totals_;
     if (team.size == 1) {
 #pragma unroll 2
-      for (int bin = lane_id(); bin < kCount; bin += kLanes) totals_[slot(bin)] = take(bin);
+      for (int bin = lane; bin < kCount; bin += kLanes) totals_[slot(bin)] = take(bin);
       __syncwarp();
     } else {
       const int bits = __ffs(team.size) - 1, share = kCount >> bits;
 #pragma unroll
       for (int i = 0; i < kEach; ++i) {
-        const int bin = i * kLanes + lane_id();
+        const int bin = i * kLanes + lane;
         exchange.send(team, round, bin >> (8 - bits), team.rank * share + (bin & share - 1),
                       take(bin));
       }
       const Amount* parts = exchange.template receive<Amount>(team, round++, kCount);
 #pragma unroll 1
-      for (int own = lane_id(); own < share; own += kLanes) {
+      for (int own = lane; own < share; own += kLanes) {
         Amount sum{};
 #pragma unroll 2
         for (int rank = 0; rank < team.size; ++rank) sum = sum + parts[rank * share + own];
@@ -60,7 +62,7 @@ class Bins {
       __syncwarp();
       sums = exchange.template receive<Amount>(team, round++, kCount);
     }
-    accumulate(pass, sums);
+    accumulate(pass, sums, lane);
   }
 
   SPECDEC_INLINE Amount down_to(int bin) const { return totals_[slot(bin)]; }
@@ -77,28 +79,28 @@ class Bins {
     return amount;
   }
 
-  SPECDEC_INLINE void accumulate(const Pass& pass, const Amount* sums) {
+  SPECDEC_INLINE void accumulate(const Pass& pass, const Amount* sums, int lane) {
     const Keys keys(pass.p.row.dtype);
     Amount own{};
 #pragma unroll 4
     for (int i = 0; i < kEach; ++i) {
-      Amount amount = sums[i * kLanes + lane_id()];
-      const float logit = keys.value(pass.window.key_at(lane_id() * kEach + i));
+      Amount amount = sums[i * kLanes + lane];
+      const float logit = keys.value(pass.window.key_at(lane * kEach + i));
       const uint64_t each = Amount::mass_of(weight(logit, pass.p.max, pass.p.scale));
       if (pass.window.shift == 0) amount.mass = amount.count * each;
-      totals_[i * kLanes + lane_id()] = own = own + amount;
+      totals_[i * kLanes + lane] = own = own + amount;
     }
     Amount through = own;
 #pragma unroll
     for (int distance = 1; distance < kLanes; distance *= 2) {
       const Amount earlier{__shfl_up_sync(kAllLanes, through.mass, distance),
                            __shfl_up_sync(kAllLanes, through.count, distance), 0};
-      if (lane_id() >= distance) through = through + earlier;
+      if (lane >= distance) through = through + earlier;
     }
     const Amount before{through.mass - own.mass, through.count - own.count, 0};
 #pragma unroll 4
     for (int i = 0; i < kEach; ++i)
-      totals_[i * kLanes + lane_id()] = totals_[i * kLanes + lane_id()] + before;
+      totals_[i * kLanes + lane] = totals_[i * kLanes + lane] + before;
     __syncwarp();
   }
 

@@ -6,14 +6,15 @@
 
 namespace specdec::cuda {
 
-// The `Passes` of rules/laws.h and rules/filter.h.
+// The `Passes` of rules/laws.h, rules/screen.h and rules/filter.h.
 template <class Traits>
 class Leader : public Traits {
  public:
   using Lanes = WarpLanes;
-  static constexpr bool kWithQ = Traits::kTakesQ, kExtras = Traits::kExtras;
+  static constexpr bool kWithQ = Traits::kTakesQ, kExtras = Traits::kExtras,
+                        kFilters = Traits::kFilters;
 
-  SPECDEC_INLINE Leader(const VerifyArgs& args, Desk<kExtras>& desk, const Team& team,
+  SPECDEC_INLINE Leader(const VerifyArgs& args, Desk<kFilters>& desk, const Team& team,
                         bool looks_ahead)
       : desk_(desk),
         team_(team),
@@ -29,10 +30,10 @@ class Leader : public Traits {
   SPECDEC_INLINE Tallies finish(const Pass& pass) {
     float stripe_boosts[4] = {}, token_boost = 0.f;
     if (pass.draws) {
-      // Read back from the order, or the compiler would do this work before giving it.
-      const Noise noise = desk_.orders[~turn_ & 1].noise;
-      noise.stripe_boosts(lane_id(), stripe_boosts);
-      token_boost = noise.token_boost(lane_id());
+      const Noise noise = last_noise();
+      const int lane = pinned_here(lane_id());
+      noise.stripe_boosts(lane, stripe_boosts);
+      token_boost = noise.token_boost(lane);
     }
     const bool two = kWithQ && pass.kind == Pass::kSurvey && pass.with_q;
     const int stripes = stripe_count(size_);
@@ -43,7 +44,9 @@ class Leader : public Traits {
       const int won = table.race(scale, stripe_boosts);
       const Candidate candidate = candidate_at(pass, won, 0);
       const float mass = table.mass(scale);
-      return {{table.max(), mass, race_tokens(pass, table.max(), won, candidate, token_boost)}, {}};
+      return {
+          {table.max(), mass, race_tokens(pass, table.max(), won, candidate, token_boost, false)},
+          {}};
     };
     if (pass.kind == Pass::kResidual) return draw(Table<kStripes, false>(summaries_, stripes));
 
@@ -56,23 +59,45 @@ class Leader : public Traits {
   }
 
   SPECDEC_INLINE void histogram(const Pass& pass) {
-    if constexpr (kExtras) {
-      start(pass);
-      block_sync();
-      desk_.bins.total(pass, desk_.exchange, team_, round_);
+    start(pass);
+    block_sync();
+    desk_.bins.total(pass, desk_.exchange, team_, round_);
+  }
+
+  SPECDEC_INLINE Amount down_to(int bin) const { return desk_.bins.down_to(bin); }
+
+  SPECDEC_INLINE void chart(const Pass& survey, float max) {
+#pragma unroll
+    for (int i = 0; i < kStripes / kLanes; ++i) {
+      const int stripe = i * kLanes + lane_id();
+      const Summary s =
+          stripe < stripe_count(size_) ? summaries_[stripe] : Summary{-INFINITY, 0.f, 0, -INFINITY};
+      const float scale = survey.p.scale, mass = s.mass * weight(s.max, max, scale);
+      desk_.chart[stripe] = {Stripe::of(s.max, s.second, mass, max, scale), mass, s.index};
     }
   }
 
-  SPECDEC_INLINE Amount down_to(int bin) const {
-    if constexpr (kExtras) return desk_.bins.down_to(bin);
-    return {};
+  template <class Value>
+  SPECDEC_INLINE auto sum_stripes(Value value) const {
+    const auto own = [&](int i) { return value(desk_.chart[i * kLanes + lane_id()].stripe); };
+    return warp_sum((own(0) + own(1)) + (own(2) + own(3)));
   }
 
-  // If k stripes reach a value, so do k tokens. With somewhat fewer stripes than k, the lowest of
-  // their maxima still tends to be low enough.
-  SPECDEC_INLINE float guess_kth(int k, float) const {
-    const int stripes = stripe_count(size_);
-    return k > 3 * stripes ? -INFINITY : Table<kStripes>(summaries_, stripes).near_kth_max(k);
+  SPECDEC_INLINE int draw_spare(const Pass& survey, float max, float dropped) const {
+    const Noise noise = last_noise().spare();
+    float boosts[4];
+    const int lane = pinned_here(lane_id());
+    noise.stripe_boosts(lane, boosts);
+    Runner runner;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto& entry = desk_.chart[i * kLanes + lane_id()];
+      runner.enter(Winners::spare(entry.winners),
+                   entry.stripe.max > dropped ? entry.mass * boosts[i] : 0.f);
+    }
+    const int won = runner.warp_winner();
+    const Candidate candidate = candidate_at(survey, won, 0);
+    return race_tokens(survey, max, won, candidate, noise.token_boost(lane), true);
   }
 
   SPECDEC_INLINE void dismiss_readers() {
@@ -81,20 +106,25 @@ class Leader : public Traits {
   }
 
  private:
+  // Read back from the order, or the compiler would work on it early, and hold that in registers.
+  SPECDEC_INLINE Noise last_noise() const { return desk_.orders[~turn_ & 1].noise; }
+
   SPECDEC_INLINE void write(const Pass& pass, Order& order) const {
     const Term &p = pass.p, &q = pass.q;
     order.p = p.row.data, order.p_scale = p.scale, order.kind = pass.kind;
     order.with_q = pass.with_q, order.draws = pass.draws, order.argmax = pass.argmax;
-    order.likely_next = looks_ahead_ ? pass.likely_next : nullptr;
+    order.likely_next = looks_ahead_ ? pass.likely_next : 0;
     order.noise = pass.noise;
     if (kWithQ) order.q = q.row.data, order.q_scale = q.scale;
-    if (kExtras) order.allowed = p.allowed, order.round = round_;
+    if (kFilters) order.round = round_;
+    if (kExtras) order.allowed = p.allowed;
     if (Traits::kDrawsChildren) order.without = pass.without;
     if (pass.kind == Pass::kSurvey) return;
     order.p_max = p.max, order.p_factor = p.factor, order.q_max = q.max, order.q_factor = q.factor;
-    if (!kExtras) return;
+    if (!kFilters) return;
     order.floor = pass.floor, order.skip_below = pass.is_surveyed ? pass.floor : -INFINITY;
-    if (pass.kind == Pass::kResidual) order.without = pass.without, order.entropy = pass.entropy;
+    if (kExtras && pass.kind == Pass::kResidual)
+      order.without = pass.without, order.entropy = pass.entropy;
     if (pass.kind == Pass::kHistogram) order.window = pass.window;
   }
 
@@ -113,7 +143,7 @@ class Leader : public Traits {
   }
 
   SPECDEC_INLINE int race_tokens(const Pass& pass, float max, int won, Candidate candidate,
-                                 float boost) const {
+                                 float boost, bool spare) const {
     Runner runner;
 #pragma unroll 1
     for (int turn = 1;; ++turn) {
@@ -125,11 +155,12 @@ class Leader : public Traits {
       runner.enter(candidate.token, barred ? 0.f : own * boost);
       if (turn * kStripes * kTileSize >= size_) return runner.warp_winner();
       candidate = candidate_at(pass, won, turn);
-      boost = pass.noise.token_boost(turn * kLaneSize + lane_id());
+      boost =
+          (spare ? last_noise().spare() : last_noise()).token_boost(turn * kLaneSize + lane_id());
     }
   }
 
-  Desk<kExtras>& desk_;
+  Desk<kFilters>& desk_;
   const Team team_;
   const int size_;
   const bool looks_ahead_;

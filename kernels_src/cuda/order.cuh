@@ -12,15 +12,23 @@ namespace specdec::cuda {
 
 // What a kernel is built for. Code that a call cannot need costs it registers and time, even when
 // it is branched around, so each common kind of call has a kernel without it.
-enum Feature { kUsesQ = 1, kUsesExtras = 2, kUsesTrees = 4, kUsesBlockRule = 8, kUsesDraws = 16 };
+enum Feature {
+  kUsesQ = 1,
+  kUsesExtras = 2,  // which include filters
+  kUsesTrees = 4,
+  kUsesBlockRule = 8,
+  kUsesDraws = 16,
+  kUsesFilters = 32,
+};
 
 template <int kFeatures>
 struct Traits {
   static constexpr bool kTakesQ = kFeatures & kUsesQ, kTakesFixed = !kTakesQ;
   static constexpr bool kTakesTrees = kFeatures & kUsesTrees, kTakesChains = !kTakesTrees;
   static constexpr bool kExtras = kFeatures & kUsesExtras;  // then the rule is an argument
+  static constexpr bool kFilters = kFeatures & (kUsesFilters | kUsesExtras);
   static constexpr bool kDrawsChildren = kFeatures & kUsesDraws;
-  static constexpr int kRegisters = kTakesQ || kExtras ? 64 : 56;
+  static constexpr int kRegisters = kTakesQ || kFilters ? 64 : 56;
   static constexpr Rule kRule = kFeatures & kUsesBlockRule ? Rule::kBlock : Rule::kToken;
 };
 
@@ -31,14 +39,14 @@ struct alignas(16) Order {
   Pass::Kind kind;
   bool with_q, draws, argmax;
 
-  const char* likely_next;
+  int likely_next;
   Noise noise;
 
   const char* q;
   float q_scale;
   float p_max, p_factor, q_max, q_factor;
 
-  // Extras:
+  // With filters or extras:
   float floor;
   float skip_below;  // stripes whose largest logit in the last survey was lower are not read
   int round;         // of the exchange
@@ -49,7 +57,7 @@ struct alignas(16) Order {
 };
 
 // What a block's leader and readers share.
-template <bool kExtras>
+template <bool kFilters>
 struct Desk {
   Exchange<2 * kStripes> exchange;  // the stripes of p, then those of q
   Order orders[2];                  // a reader with no stripe may lag one order behind
@@ -58,7 +66,12 @@ struct Desk {
 
 template <>
 struct Desk<true> : Desk<false> {
-  float stripe_max[kStripes];  // of p in the last survey; each reader keeps its own stripes'
+  // Of the last survey that the filters looked into. 48 bytes apart, these have no bank conflicts.
+  struct {
+    Stripe stripe;
+    float mass;
+    int winners;
+  } chart[kStripes];
   Bins bins;
 };
 

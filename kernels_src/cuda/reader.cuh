@@ -9,10 +9,11 @@ namespace specdec::cuda {
 template <class Tile, class Traits>
 class Reader {
  public:
-  static constexpr bool kWithQ = Traits::kTakesQ, kExtras = Traits::kExtras;
+  static constexpr bool kWithQ = Traits::kTakesQ, kExtras = Traits::kExtras,
+                        kFilters = Traits::kFilters;
 
   // `args` gives the form of the rows, and orders say where they are.
-  SPECDEC_INLINE Reader(const VerifyArgs& args, Desk<kExtras>& desk, const Team& team, int warp)
+  SPECDEC_INLINE Reader(const VerifyArgs& args, Desk<kFilters>& desk, const Team& team, int warp)
       : args_(args),
         desk_(desk),
         team_(team),
@@ -30,27 +31,37 @@ class Reader {
       if (kind == Pass::kEnd) return;
       if (first_stripe_ >= stripe_count(size())) {
         // There are more warps than stripes.
-      } else if ((kWithQ || kExtras) && kind == Pass::kResidual) {
+      } else if ((kWithQ || kFilters) && kind == Pass::kResidual) {
         residual();
-      } else if (kExtras && kind == Pass::kHistogram) {
+      } else if (kFilters && kind == Pass::kHistogram) {
         histogram();
       } else {
         if (turn_ > 0) tile.load(p_at(order().p), first_stripe_);
         survey(tile);
-        if (const char* next = order().likely_next) prefetch_tile(p_at(next), first_stripe_);
+        if (const int rows = order().likely_next) {
+          prefetch_tile(p_at(order().p + rows * args_.target.row_stride), first_stripe_);
+        }
       }
       tile = {};
-      kExtras&& kind == Pass::kHistogram ? block_sync() : desk_.exchange.leave(team_);
+      if (kFilters && kind == Pass::kHistogram) {
+        block_sync();
+      } else {
+        desk_.exchange.leave(team_);
+      }
     }
   }
 
  private:
   static constexpr int kPastTheEnd = kMaxVocabulary / kTileSize;
 
+  struct Boosts {
+    float first, spare;
+  };
+
   // A warp goes through a stripe of p, then that stripe of q, then on to its next stripe.
   struct Cursor {
     int tile;
-    bool in_q;
+    int in_q;
 
     SPECDEC_INLINE bool starts_stripe() const { return tile < kStripes; }
     SPECDEC_INLINE int stripe() const { return uint32_t(tile) % kStripes; }
@@ -58,9 +69,9 @@ class Reader {
 
   SPECDEC_INLINE Cursor after(Cursor c, bool with_q) const {
     if ((c.tile + kStripes) * kTileSize < size()) return {c.tile + kStripes, c.in_q};
-    if (with_q && !c.in_q) return {c.stripe(), true};
+    if (with_q && !c.in_q) return {c.stripe(), 1};
     const int next = c.stripe() + stripe_step_;
-    return {next < stripe_count(size()) ? next : kPastTheEnd, false};
+    return {next < stripe_count(size()) ? next : kPastTheEnd, 0};
   }
 
   SPECDEC_INLINE static bool ends_stripe(Cursor next) {
@@ -74,9 +85,6 @@ class Reader {
 
   SPECDEC_INLINE Row p_at(const char* data) const { return at(args_.target.first, data); }
   SPECDEC_INLINE Row q_at(const char* data) const { return at(args_.draft.first, data); }
-  SPECDEC_INLINE Row row_at(Cursor c) const {
-    return kWithQ && c.in_q ? q_at(order().q) : p_at(order().p);
-  }
   SPECDEC_INLINE int size() const { return pass_size<kWithQ, kExtras>(args_); }
   SPECDEC_INLINE const Order& order() const { return desk_.orders[turn_ & 1]; }
 
@@ -89,59 +97,62 @@ class Reader {
   }
 
   SPECDEC_INLINE bool can_skip(Cursor c) const {
-    if constexpr (kExtras) return desk_.stripe_max[c.stripe()] < order().skip_below;
+    if constexpr (kFilters)
+      return order().skip_below > -INFINITY &&
+             desk_.chart[c.stripe()].stripe.max < order().skip_below;
     return false;
   }
 
   // `tile` holds the first tile.
   SPECDEC_INLINE void survey(Tile& tile) {
     const bool with_q = kWithQ && order().with_q;
+    const char *p = order().p, *q = kWithQ ? order().q : nullptr;
+    const float p_scale = order().p_scale;
     uint32_t mask = load_mask(first_stripe_);
-    const float boost = order().draws ? order().noise.lane_boost(lane_id()) : 0.f;
+    if (!kFilters && turn_ > 0) {  // with filters this costs more in registers than it gains
+      const Cursor second = after({first_stripe_, 0}, with_q);
+      prefetch_tile(kWithQ && second.in_q ? q_at(q) : p_at(p), second.tile);
+    }
+    Boosts boosts{};
+    if (order().draws) {
+      boosts = {order().noise.lane_boost(lane_id()),
+                kFilters ? order().noise.spare().lane_boost(lane_id()) : 0.f};
+    }
     Summary share{};
-    for (Cursor here{first_stripe_, false};;) {
+    for (Cursor here{first_stripe_, 0};;) {
       const Cursor next = after(here, with_q);
       const bool last = next.tile == kPastTheEnd, in_q = kWithQ && here.in_q;
-      const float scale = in_q ? order().q_scale : order().p_scale;
-      tile.settle(row_at(here));
+      const float scale = in_q ? order().q_scale : p_scale;
+      tile.settle(in_q ? q_at(q) : p_at(p));
       if (is_masked() && !in_q) tile.keep(places_allowed(mask));
       if (Traits::kDrawsChildren) tile.keep(places_without(order().without, here.tile));
-      const float max = warp_max(tile.max());
+      const float own_max = tile.max(), max = warp_max(own_max);
       // Not earlier: a warp that waits for one load waits for all that it has in flight.
       Tile ahead;
       if constexpr (Tile::kTwoFit) {
         ahead = {};
-        if (!last) ahead.load(row_at(next), next.tile);
+        if (!last) ahead.load(kWithQ && next.in_q ? q_at(q) : p_at(p), next.tile);
       }
-      mask = load_mask(next.tile);
-
       const bool argmax = kExtras ? order().argmax : scale == 0.f;
-      Summary part{max, 0.f, argmax ? first_token_at(tile, max, here.tile) : 0};
+      Summary part{max, 0.f, argmax ? first_token_at(tile, max, here.tile) : 0, own_max};
       if (scale > 0.f && !(kExtras && max == -INFINITY)) part.mass = weigh_tile(tile, max, scale);
+      if (!Tile::kTwoFit && !last) tile.load(kWithQ && next.in_q ? q_at(q) : p_at(p), next.tile);
+      mask = load_mask(next.tile);
       share = here.starts_stripe() ? part : merge(share, part, scale);
-      if (ends_stripe(next)) {
-        if constexpr (kExtras) {
-          if (!in_q) WarpLanes::store(desk_.stripe_max[here.stripe()], share.max);
-        }
-        send(here, share, scale > 0.f, argmax, boost);
-      }
+      if (ends_stripe(next)) send<kFilters>(here, share, scale > 0.f, argmax, boosts);
       if (last) return;
+      if constexpr (Tile::kTwoFit) tile = ahead;
       here = next;
-      if constexpr (Tile::kTwoFit) {
-        tile = ahead;
-      } else {
-        tile.load(row_at(here), here.tile);
-      }
     }
   }
 
   SPECDEC_INLINE void residual() {
     float boost = 0.f, mass = 0.f;
-    for (Cursor here{first_stripe_, false}; here.tile != kPastTheEnd;) {
+    for (Cursor here{first_stripe_, 0}; here.tile != kPastTheEnd;) {
       if (here.starts_stripe()) mass = 0.f;
       if (!can_skip(here)) mass += residual_of_tile(here.tile, boost);
       const Cursor next = after(here, false);
-      if (ends_stripe(next)) send(here, {0.f, mass, 0}, true, false, boost);
+      if (ends_stripe(next)) send<false>(here, {0.f, mass, 0}, true, false, {boost, 0.f});
       here = next;
     }
   }
@@ -159,7 +170,7 @@ class Reader {
       Half p_part, q_part;
       p_part.load(p.row, tile, first);
       if constexpr (kWithQ) {
-        if constexpr (kExtras && Half::kGathers) {
+        if constexpr (kExtras && Half::kAnyRow) {
           args_.places.data ? q_part.gather(q.row, args_.places, tile, first)
                             : q_part.load(q.row, tile, first);
         } else {
@@ -180,12 +191,12 @@ class Reader {
       const auto add = [&](auto weight_of) {
 #pragma unroll
         for (int i = 0; i < Half::kCount; ++i) {
-          chains[i % 4] += weight_of(kExtras ? above_floor(p_part[i], o.floor) : p_part[i], i);
+          chains[i % 4] += weight_of(kFilters ? above_floor(p_part[i], o.floor) : p_part[i], i);
         }
       };
       if constexpr (kWithQ) {
         add([&](float logit, int i) { return residual_weight(p, logit, q, q_part[i]); });
-      } else if (o.entropy) {
+      } else if (kExtras && o.entropy) {
         add([&](float logit, int) {
           return entropy_term(weight(logit, p.max, p.scale) * p.factor);
         });
@@ -197,35 +208,47 @@ class Reader {
   }
 
   SPECDEC_INLINE void histogram() {
-    if constexpr (kExtras) {
+    if constexpr (kFilters) {
       const Order& o = order();
       const Row row = p_at(o.p);
       const Keys keys(row.dtype);
       const Window window = o.window;
       const float floor = o.floor, max = o.p_max, scale = o.p_scale;
-      for (Cursor here{first_stripe_, false}; here.tile != kPastTheEnd; here = after(here, false)) {
+      for (Cursor here{first_stripe_, 0}; here.tile != kPastTheEnd; here = after(here, false)) {
         if (can_skip(here)) continue;
         Tile tile;
         tile.load(row, here.tile);
         const uint32_t mask = load_mask(here.tile);
         tile.settle(row);
         if (is_masked()) tile.keep(places_allowed(mask));
-#pragma unroll
-        for (int i = 0; i < kLaneSize; ++i) {
-          if (tile[i] >= floor) desk_.bins.add(window, keys.of(tile[i]), tile[i], max, scale);
+        uint32_t places =
+            fold_values<kLaneSize>([&](int i) { return tile[i] >= floor ? 1u << i : 0; },
+                                   [](uint32_t a, uint32_t b) { return a | b; });
+#pragma unroll 1
+        while (places) {
+          const int place = 31 - __clz(places);
+          places ^= 1u << place;
+          const float logit = tile.at(place);
+          desk_.bins.add(window, keys.of(logit), logit, max, scale);
         }
         __syncwarp();
       }
     }
   }
 
+  template <bool kCharts>
   SPECDEC_INLINE void send(Cursor here, const Summary& share, bool weighs, bool argmax,
-                           float boost) {
-    const Summary whole = argmax
-                              ? across_lanes(share, kExtras && weighs, true)
-                              : Summary{share.max, warp_sum(share.mass),
-                                        here.stripe() * kLanes + fastest_lane(share.mass * boost)};
-    desk_.exchange.broadcast(team_, kExtras ? order().round : turn_,
+                           const Boosts& boosts) {
+    Summary whole;
+    if (argmax) {
+      whole = across_lanes(share, kExtras && weighs, true);
+    } else {
+      const int lane = fastest_lane(share.mass * boosts.first);
+      const int spare = kCharts ? fastest_lane(share.mass * boosts.spare) : 0;
+      whole = {share.max, warp_sum(share.mass), Winners::pack(here.stripe(), lane, spare),
+               kCharts ? warp_max(share.second < share.max ? share.second : -INFINITY) : 0.f};
+    }
+    desk_.exchange.broadcast(team_, kFilters ? order().round : turn_,
                              here.in_q * kStripes + here.stripe(), whole);
   }
 
@@ -251,7 +274,7 @@ class Reader {
   }
 
   const VerifyArgs& args_;
-  Desk<kExtras>& desk_;
+  Desk<kFilters>& desk_;
   const Team team_;
   const int first_stripe_, stripe_step_;
   int turn_ = 0;

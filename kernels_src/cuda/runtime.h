@@ -59,6 +59,13 @@ struct Capacity {
   int warps;        // resident on one processor
   int block_warps;  // at most
   int team_blocks;  // at most
+
+  // Clusters cannot use the processors that are left over in each group. By log2 of their size.
+  int reachable[5];
+
+  int64_t resident_teams(int blocks, int team_warps) const {
+    return int64_t(reachable[31 - __builtin_clz(blocks)]) * (warps / team_warps) / blocks;
+  }
 };
 
 template <class... Args>
@@ -120,6 +127,18 @@ class Kernel {
       check(cudaOccupancyMaxPotentialClusterSize(&capacity.team_blocks, entry_, &config),
             "finding the largest cluster");
       capacity.team_blocks = std::clamp(capacity.team_blocks, 1, 16);
+    }
+    capacity.reachable[0] = capacity.processors;
+    for (int bits = 1; 1 << bits <= capacity.team_blocks; ++bits) {
+      // With all the shared memory, a block has its processor to itself.
+      cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+      cluster.val.clusterDim = {1u << bits, 1, 1};
+      const cudaLaunchConfig_t config{dim3(1 << bits), dim3(32), size_t(shared),
+                                      nullptr,         &cluster, 1};
+      int clusters = 0;
+      check(cudaOccupancyMaxActiveClusters(&clusters, entry_, &config),
+            "counting the clusters that fit");
+      capacity.reachable[bits] = clusters << bits;
     }
     return capacity;
   }

@@ -1,71 +1,17 @@
 // Softmax that reads a row once and writes it once: a team holds the row in its registers, a tile
 // to a warp. Where a row has more tiles than the team has warps, the others are read again.
 
+#include "cuda/any_tile.cuh"
 #include "cuda/runtime.h"
+#include "cuda/store.cuh"
 #include "cuda/summary.cuh"
 #include "cuda/team.cuh"
-#include "cuda/tile.cuh"
 
 namespace specdec {
 namespace cuda {
 
-// Runs of 4 make every store of fp32 a whole, coalesced 16 bytes.
-constexpr int kRun = 4;
 // Nothing is drawn here, so there can be more stripes, and longer rows stay in registers.
 constexpr int kWideStripes = 2 * kStripes;
-
-SPECDEC_INLINE uint32_t pack_pair(Dtype dtype, float low, float high) {
-  uint32_t pair;
-  if (dtype == Dtype::kFloat16) {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  }
-  return pair;
-}
-
-// `turntable` is the warp's own. Rows that cannot take vectors pass through it, so that adjacent
-// lanes still write adjacent tokens.
-SPECDEC_INLINE void store_tile(const float (&values)[kLaneSize], char* out, Dtype dtype, int size,
-                               int tile, float4* turntable) {
-  constexpr int kSpan = kRun * kLanes;
-  const bool vectors = size % kRun == 0 && reinterpret_cast<uintptr_t>(out) % 16 == 0;
-  const int first = tile * kTileSize + lane_id() * (vectors ? kRun : 1), left = size - first;
-  float* wide = reinterpret_cast<float*>(out) + first;
-  uint16_t* narrow = reinterpret_cast<uint16_t*>(out) + first;
-  const auto for_runs = [&](auto action) {
-#pragma unroll
-    for (int run = 0; run < kLaneSize / kRun; ++run) {
-      const float* v = values + run * kRun;
-      action(run * kSpan, make_float4(v[0], v[1], v[2], v[3]));
-    }
-  };
-  if (vectors && dtype == Dtype::kFloat32 && (tile + 1) * kTileSize <= size) {
-    for_runs([&](int at, float4 v) { __stcs(reinterpret_cast<float4*>(wide + at), v); });
-  } else if (vectors && dtype == Dtype::kFloat32) {
-    for_runs([&](int at, float4 v) {
-      if (at < left) __stcs(reinterpret_cast<float4*>(wide + at), v);
-    });
-  } else if (vectors) {
-    for_runs([&](int at, float4 v) {
-      const uint2 pairs{pack_pair(dtype, v.x, v.y), pack_pair(dtype, v.z, v.w)};
-      if (at < left) *reinterpret_cast<uint2*>(narrow + at) = pairs;
-    });
-  } else {
-    for_runs([&](int at, float4 v) {
-      turntable[lane_id()] = v;
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < kSpan; i += kLanes) {
-        const float value = reinterpret_cast<const float*>(turntable)[i + lane_id()];
-        if (at + i < left && dtype == Dtype::kFloat32) wide[at + i] = value;
-        if (at + i < left && dtype != Dtype::kFloat32)
-          narrow[at + i] = pack_pair(dtype, value, 0.f);
-      }
-      __syncwarp();
-    });
-  }
-}
 
 // Leaves the tile's weights, relative to its own maximum, in `values`.
 template <class Tile>
@@ -84,8 +30,22 @@ SPECDEC_INLINE Summary fold_table(const Summary* table, int stripes, float scale
   return Table<kWideStripes>(table, stripes).whole(scale);
 }
 
+// A row is not written until all of it has been read. These keep memory busy in between.
+struct Overlap {
+  uint32_t rows_ahead;  // if not 0, a team starts the row that many further on towards the L2 cache
+  uint32_t late_from;   // these rows start late, and so are read while the others are reduced
+};
+
+// About the time that a row takes from its first load to its first store.
+SPECDEC_INLINE void start_late() {
+  constexpr uint32_t kCycles = 2000;
+  for (const uint32_t start = clock(); uint32_t(clock()) - start < kCycles;) {
+  }
+}
+
 template <class Tile>
-__global__ void __maxnreg__(56) softmax_kernel(const __grid_constant__ SoftmaxArgs args) {
+__global__ void __maxnreg__(56)
+    softmax_kernel(const __grid_constant__ SoftmaxArgs args, Overlap overlap) {
   __shared__ Exchange<kWideStripes> exchange;
   extern __shared__ float4 turntables[];
   const Team team;
@@ -96,11 +56,16 @@ __global__ void __maxnreg__(56) softmax_kernel(const __grid_constant__ SoftmaxAr
   SoftmaxRow row(args, team.index);
   row.in.holds_probabilities = false;
   const Cell temperature_cell = args.temperature.at(row.temperature_at);
+  const uint32_t later = team.index + overlap.rows_ahead;
+  Row ahead = row.in;
+  ahead.data = overlap.rows_ahead && later < args.rows ? SoftmaxRow(args, later).in.data : nullptr;
   exchange.await_team(team);
-  wait_for_inputs(temperature_cell.address, row.in.data, row.out);
+  wait_for_inputs(temperature_cell.address, row.in.data, row.out, ahead.data);
   let_next_kernel_start();
   if (first_stripe >= stripes) return exchange.leave(team);
   const Number stored_temperature = temperature_cell.load();
+
+  if (team.index >= overlap.late_from) start_late();
 
   float values[kLaneSize], temperature, scale, held_max;
   int tile = first_stripe;
@@ -108,6 +73,7 @@ __global__ void __maxnreg__(56) softmax_kernel(const __grid_constant__ SoftmaxAr
   for (Summary share{};;) {
     Tile logits;
     logits.load(row.in, tile);
+    if (ahead.data) prefetch_tile(ahead, tile);
     const int stripe = tile % kWideStripes;
     const bool stripe_ends = tile + kWideStripes >= tiles;
     const int next = stripe_ends ? stripe + stripe_step : tile + kWideStripes;
@@ -138,7 +104,8 @@ __global__ void __maxnreg__(56) softmax_kernel(const __grid_constant__ SoftmaxAr
 #pragma unroll
       for (int i = 0; i < kLaneSize; ++i) values[i] = distance == token_at<kRun>(0, 0, i);
     }
-    store_tile(values, row.out, args.out_dtype, args.in.size, tile, turntables + warp * kLanes);
+    store_tile<Tile::kAnyRow>(values, row.out, args.out_dtype, args.in.size, tile,
+                              turntables + warp * kLanes);
     if (tile >= kWideStripes) {
       tile -= kWideStripes;
     } else if ((tile -= stripe_step) >= 0) {
@@ -156,25 +123,38 @@ __global__ void __maxnreg__(56) softmax_kernel(const __grid_constant__ SoftmaxAr
 // A warp for each stripe, in small blocks, so that one block's loads overlap another's stores.
 Schedule choose_schedule(const SoftmaxArgs& args, const Capacity& capacity, Schedule s) {
   const int stripes = std::min(tile_count(args.in.size), kWideStripes);
-  // When all rows run at once there is no such overlap, and blocks had better not share processors.
-  const bool one_wave = 2 * args.rows * stripes <= capacity.processors * capacity.warps;
-  const bool crowded = 4 * args.rows * divide_up(stripes, 8) > 3 * capacity.processors;
-  if (!s.blocks) s.blocks = divide_up(stripes, one_wave && crowded ? 16 : 8);
+  if (!s.blocks) {
+    // If small blocks would crowd some processors, large ones may have one each.
+    const int small = std::max(divide_up(stripes, 8), std::min<int64_t>(divide_up(stripes, 4), 8));
+    const int large = std::min<int>(divide_up(stripes, 16), capacity.team_blocks);
+    const bool crowded = 4 * args.rows * divide_up(stripes, 8) > 3 * capacity.processors;
+    s.blocks =
+        crowded && args.rows <= capacity.resident_teams(large, capacity.warps) ? large : small;
+  }
   s.blocks = std::min({s.blocks, capacity.team_blocks, stripes});
   if (!s.warps) {
     s.warps = divide_up(stripes, s.blocks);
-    if (!one_wave && 3 * s.warps > capacity.warps)
-      s.warps = std::min<int>(divide_up(s.warps, 2), 16);
+    if (args.rows * s.blocks > capacity.processors) s.warps = std::min(s.warps, capacity.warps / 2);
   }
   s.warps = std::min({s.warps, capacity.block_warps, stripes});
   return s;
+}
+
+Overlap choose_overlap(const SoftmaxArgs& args, const Capacity& capacity, const Schedule& s) {
+  const int64_t resident = capacity.resident_teams(s.blocks, s.warps);
+  if (args.rows > resident) return {uint32_t(divide_up(resident, 2)), ~0u};
+  // With less than this, the late rows would only be waited for.
+  constexpr int64_t kBytesPerProcessor = 24 << 10;
+  const bool long_read =
+      args.rows * args.in.size * args.in.width() > capacity.processors * kBytesPerProcessor;
+  return {0, long_read ? uint32_t(divide_up(args.rows, 2)) : ~0u};
 }
 
 }  // namespace cuda
 
 void run(const SoftmaxArgs& args, const Launch& launch) {
   using namespace cuda;
-  static Kernel<SoftmaxArgs> kernels[] = {
+  static Kernel<SoftmaxArgs, Overlap> kernels[] = {
       // by `Packing`
       Kernel(softmax_kernel<AnyTile<kRun>>),
       Kernel(softmax_kernel<PackedTile<Dtype::kBFloat16, kRun>>),
@@ -187,7 +167,7 @@ void run(const SoftmaxArgs& args, const Launch& launch) {
   const Capacity capacity = kernel.capacity(launch.device);
   const Schedule s = choose_schedule(args, capacity, launch.schedule);
   kernel.launch(launch, capacity, args.rows, s.blocks, s.warps, s.warps * kLanes * sizeof(float4),
-                args);
+                args, choose_overlap(args, capacity, s));
 }
 
 }  // namespace specdec

@@ -10,8 +10,20 @@ namespace specdec::cuda {
 
 struct alignas(16) Summary {
   float max;
-  float mass;  // the total weight, relative to `max`
-  int index;   // in an argmax the first token at `max`, and in a draw stripe * kLanes + lane
+  float mass;    // the total weight, relative to `max`
+  int index;     // in an argmax the first token at `max`, and in a draw a `Winners`
+  float second;  // as in `Stripe`; in one lane's share, that lane's largest logit
+};
+
+// The lanes that won a stripe's races. Only the kernels with filters run the spare one.
+struct Winners {
+  SPECDEC_INLINE static int pack(int stripe, int lane, int spare_lane) {
+    return (stripe * kLanes + lane) | spare_lane << 16;
+  }
+
+  // Both as stripe * kLanes + lane.
+  SPECDEC_INLINE static int first(int packed) { return packed & 0xffff; }
+  SPECDEC_INLINE static int spare(int packed) { return (first(packed) & -kLanes) | packed >> 16; }
 };
 
 // Unlike `weight`, gives 0 and not NaN where everything so far is -inf.
@@ -37,7 +49,7 @@ SPECDEC_INLINE Summary merge(const Summary& a, const Summary& b, float scale) {
   const float max = max_or_nan(a.max, b.max);
   const float mass =
       fmaf(a.mass, partial_weight(a.max, max, scale), b.mass * partial_weight(b.max, max, scale));
-  return {max, mass, b.max > a.max ? b.index : a.index};
+  return {max, mass, b.max > a.max ? b.index : a.index, fmaxf(a.second, b.second)};
 }
 
 // From the lanes' shares of a stripe to the whole, without a draw.
@@ -75,29 +87,12 @@ class Table {
     return scale > 0.f ? Summary{max_, mass(scale), -1} : Summary{max_, 1.f, argmax()};
   }
 
-  // A value a little under the k-th largest of the stripes' maxima, or else the lowest finite one.
-  SPECDEC_INLINE float near_kth_max(int k) const {
-    float maxima[kEach];
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) maxima[i] = part(i).max;
-    const auto negated = [&](int i) { return maxima[i] > -INFINITY ? -maxima[i] : -max_; };
-    float low = -warp_max(max_values<kEach>(negated)), high = max_;
-#pragma unroll 1
-    for (int halvings = 0; halvings < 6; ++halvings) {
-      const float middle = 0.5f * low + 0.5f * high;
-      int count = 0;
-#pragma unroll
-      for (float max : maxima) count += max >= middle;
-      (__reduce_add_sync(kAllLanes, count) >= k ? low : high) = middle;
-    }
-    return low;
-  }
-
-  // The `index` of the stripe that wins, or -1 if none has any weight.
+  // The stripe that wins and its lane, as in `Winners`, or -1 if none has any weight.
   SPECDEC_INLINE int race(float scale, const float (&boosts)[kEach]) const {
     Runner runner;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) runner.enter(part(i).index, mass_of(i, scale) * boosts[i]);
+    for (int i = 0; i < kEach; ++i)
+      runner.enter(Winners::first(part(i).index), mass_of(i, scale) * boosts[i]);
     return runner.warp_winner();
   }
 

@@ -1,8 +1,8 @@
-// A lane's share of a tile, in registers. There are two kinds, which give the same values:
+// A lane's share of a tile, in registers. This kind and that of cuda/any_tile.cuh agree on:
 //   load(row, tile, first_place)  starts the loads of kCount places, without waiting for them
 //   settle(row)                   comes before any use
 //   keep(places)                  makes the places without a bit impossible
-//   [place], max()                the logits
+//   [place], at(place), max()     the logits; only `at` takes a place that is not a constant
 //   first_place_of(logit)         or kCount and up if there is none
 #pragma once
 
@@ -46,14 +46,15 @@ SPECDEC_INLINE float unpack(uint32_t pair, int which) {
 }
 
 // For aligned rows made of whole runs. Words past the end of the row become `blank`.
-template <class T, int kRun, int kCount>
+// With `kSpread`, each run starts at the word of its first place.
+template <class T, int kRun, int kCount, bool kSpread = false>
 SPECDEC_INLINE void load_vectors(uint32_t* words, const Row& row, int tile, int first_place,
                                  uint32_t blank) {
   constexpr int kPerWord = 4 / sizeof(T), kWords = kRun < 4 * kPerWord ? 2 : 4;
   const int first = token_at<kRun>(tile, lane_id(), first_place);
   const size_t base = __cvta_generic_to_global(row.data) + uint32_t(first * sizeof(T));
   const auto load = [&](int place) {
-    uint32_t* w = words + place / kPerWord;
+    uint32_t* w = words + (kSpread ? place : place / kPerWord);
     const size_t at = base + token_at<kRun>(0, 0, place) * sizeof(T);
     if constexpr (kWords == 4) {
       asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
@@ -71,10 +72,22 @@ SPECDEC_INLINE void load_vectors(uint32_t* words, const Row& row, int tile, int 
     return;
   }
 #pragma unroll
-  for (int i = 0; i < kCount / kPerWord; ++i) words[i] = blank;
+  for (int i = 0; i < (kSpread ? kCount : kCount / kPerWord); ++i) words[i] = blank;
 #pragma unroll
   for (int place = 0; place < kCount; place += kWords * kPerWord) {
     if (token_at<kRun>(0, 0, place) < row.size - first) load(place);
+  }
+}
+
+// words[index], without moving them out of the registers.
+template <int kCount>
+SPECDEC_INLINE uint32_t select_word(const uint32_t* words, int index) {
+  if constexpr (kCount == 1) {
+    return words[0];
+  } else {
+    const uint32_t low = select_word<kCount / 2>(words, index),
+                   high = select_word<kCount / 2>(words + kCount / 2, index);
+    return index & kCount / 2 ? high : low;
   }
 }
 
@@ -92,7 +105,7 @@ SPECDEC_INLINE int scan_for(const Tile& tile, float logit) {
 template <Dtype kDtype, int kRun = kRunSize, int kPlaces = kLaneSize>
 class PackedTile {
  public:
-  static constexpr bool kTwoFit = kDtype != Dtype::kFloat32, kGathers = false;
+  static constexpr bool kTwoFit = kDtype != Dtype::kFloat32, kAnyRow = false;
   using Half = PackedTile<kDtype, kRun, kTwoFit ? kLaneSize : kLaneSize / 2>;  // what fits twice
   static constexpr int kCount = kPlaces;
 
@@ -139,6 +152,11 @@ class PackedTile {
     if constexpr (!kTwoFit) return __uint_as_float(words_[place]);
   }
 
+  SPECDEC_INLINE float at(int place) const {
+    static_assert(kTwoFit);
+    return unpack<kDtype>(select_word<kCount / 2>(words_, place >> 1), place & 1);
+  }
+
   SPECDEC_INLINE float max() const {
     if constexpr (kTwoFit) {
       const uint32_t pair =
@@ -171,111 +189,6 @@ class PackedTile {
   }
 
   uint32_t words_[kTwoFit ? kCount / 2 : kCount];
-};
-
-// For a row of any dtype, stride and alignment.
-template <int kRun = kRunSize, int kPlaces = kLaneSize>
-class AnyTile {
- public:
-  static constexpr bool kTwoFit = false, kGathers = true;
-  using Half = AnyTile<kRun, kLaneSize / 2>;
-  static constexpr int kCount = kPlaces;
-
-  SPECDEC_INLINE void load(const Row& row, int tile, int first_place = 0) {
-    const bool whole_runs = row.size % kRun == 0 || (tile + 1) * kTileSize <= row.size;
-    const bool vectors =
-        whole_runs && row.step == row.width() && reinterpret_cast<uintptr_t>(row.data) % 16 == 0;
-    if (row.width() == 4) {
-      if (vectors)
-        return load_vectors<uint32_t, kRun, kCount>(words_, row, tile, first_place, row.blank());
-      return load_scalars<uint32_t>(row, tile, first_place);
-    }
-    if (vectors) {
-      load_vectors<uint16_t, kRun, kCount>(words_, row, tile, first_place, row.blank() * 0x10001u);
-    } else {
-      load_scalars<uint16_t>(row, tile, first_place);
-      pack_pairs();
-    }
-    clear_upper_half();
-  }
-
-  // Instead of `load`, for a row that numbers its tokens differently.
-  SPECDEC_INLINE void gather(const Row& row, const Places& places, int tile, int first_place) {
-    const int first = token_at<kRun>(tile, lane_id(), first_place);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) words_[i] = places.of(first + token_at<kRun>(0, 0, i));
-#pragma unroll
-    for (uint32_t& word : words_) word = row.load(word);
-    if (row.width() == 2) pack_pairs(), clear_upper_half();
-  }
-
-  SPECDEC_INLINE void keep(uint32_t places) {
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      if (!(places >> i & 1)) words_[i] = __float_as_uint(-INFINITY);
-    }
-  }
-
-  SPECDEC_INLINE int first_place_of(float logit) const { return scan_for(*this, logit); }
-
-  SPECDEC_INLINE void settle(const Row& row) {
-    if (row.dtype == Dtype::kBFloat16) widen<Dtype::kBFloat16>();
-    if (row.dtype == Dtype::kFloat16) widen<Dtype::kFloat16>();
-    if (row.holds_probabilities) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) words_[i] = __float_as_uint(log_of_two((*this)[i]));
-    }
-  }
-
-  SPECDEC_INLINE float operator[](int place) const { return __uint_as_float(words_[place]); }
-
-  SPECDEC_INLINE float max() const {
-    return max_values<kCount>([&](int place) { return (*this)[place]; });
-  }
-
- private:
-  SPECDEC_INLINE void pack_pairs() {
-#pragma unroll
-    for (int i = 0; i < kCount; i += 2)
-      words_[i / 2] = __byte_perm(words_[i], words_[i + 1], 0x5410);
-  }
-
-  // Left undefined, these would pin their registers for the whole kernel.
-  SPECDEC_INLINE void clear_upper_half() {
-#pragma unroll
-    for (int i = kCount / 2; i < kCount; ++i) words_[i] = 0;
-  }
-
-  template <Dtype kDtype>
-  SPECDEC_INLINE void widen() {
-#pragma unroll
-    for (int i = kCount - 1; i >= 0; --i)
-      words_[i] = __float_as_uint(unpack<kDtype>(words_[i / 2], i % 2));
-  }
-
-  template <class T>
-  SPECDEC_INLINE void load_scalars(const Row& row, int tile, int first_place) {
-    const int first = token_at<kRun>(tile, lane_id(), first_place), left = row.size - first;
-    const int64_t step = row.step, leap = (kRun * kLanes - kRun + 1) * step;
-    const uint32_t blank = row.blank();
-    size_t at = __cvta_generic_to_global(row.data + first * step);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      words_[i] = blank;
-      if constexpr (sizeof(T) == 4) {
-        asm volatile("{ .reg .pred p; setp.lt.s32 p, %1, %2; @p ld.global.b32 %0, [%3]; }"
-                     : "+r"(words_[i])
-                     : "r"(token_at<kRun>(0, 0, i)), "r"(left), "l"(at));
-      } else {
-        asm volatile("{ .reg .pred p; setp.lt.s32 p, %1, %2; @p ld.global.u16 %0, [%3]; }"
-                     : "+r"(words_[i])
-                     : "r"(token_at<kRun>(0, 0, i)), "r"(left), "l"(at));
-      }
-      at += (i + 1) % kRun ? step : leap;
-    }
-  }
-
-  uint32_t words_[kCount];
 };
 
 // Which kind of tile a launch uses.

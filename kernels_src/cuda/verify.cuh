@@ -7,6 +7,7 @@
 // The same kernel draws children, with a team for each row and nothing to post.
 #pragma once
 
+#include "cuda/any_tile.cuh"
 #include "cuda/leader.cuh"
 #include "cuda/mailbox.cuh"
 #include "cuda/reader.cuh"
@@ -34,25 +35,30 @@ SPECDEC_INLINE void verify(const VerifyArgs& args, const Request& request, Leade
                            const Team& team, Node* nodes, int home, int scouts,
                            Mailbox* mailboxes) {
   Verifier<Leader<Traits>> verifier(args, request, leader, Scratch(nodes, args.nodes));
-  constexpr int kWords = Traits::kExtras   ? Opened::kAllWords
+  constexpr int kWords = Traits::kExtras || (Traits::kFilters && Traits::kTakesQ)
+                             ? Opened::kAllWords
                          : Traits::kTakesQ ? Opened::kSampledWords
                                            : Opened::kFixedWords;
   // Each block of a scout posts to the block of the same rank in the walker.
   const auto mailbox = [&](int scout) -> Mailbox& {
     return mailboxes[(uint32_t(request.index) * scouts + scout) * team.size + team.rank];
   };
-  for (int node = home;; node = verifier.node()) {
+  verifier.ask_for(home);
+  for (int node = home;;) {
     if (node == home || node > scouts) verifier.open(node);
     if (home > 0) {
       mailbox(home - 1).template post<kWords>(nodes[home].opened);
       break;
     }
-    if (node == 0) {
+    if (node == 0 && scouts > 0) {
       WarpLanes::each(scouts, [&](int scout) {
         mailbox(scout).template collect<kWords>(nodes[scout + 1].opened);
       });
+      verifier.leap(scouts);
     }
     if (!verifier.advance()) break;
+    node = verifier.node();
+    if (node > scouts) verifier.ask_for(node);
   }
   if (home == 0 && team.rank == 0) verifier.write();
 }
@@ -61,8 +67,8 @@ template <class Traits>
 __global__ void __maxnreg__(Traits::kRegisters)
     verify_kernel(const __grid_constant__ VerifyArgs args, Packing packing, bool looks_ahead,
                   int scouts, Mailbox* mailboxes) {
-  constexpr bool kExtras = Traits::kExtras;
-  __shared__ Desk<kExtras> desk;
+  constexpr bool kFilters = Traits::kFilters;
+  __shared__ Desk<kFilters> desk;
   extern __shared__ Node nodes[];
   const Team team;
   desk.exchange.open(team);
@@ -89,9 +95,9 @@ __global__ void __maxnreg__(Traits::kRegisters)
     return serve(AnyTile<>());
   }
 
-  if constexpr (kExtras) desk.bins.clear();
+  if constexpr (kFilters) desk.bins.clear();
   // Each lane fetches one setting and one node, ahead of the readers' flood of loads.
-  const Setting own_setting = args.settings[min(lane_id(), kExtras ? kSettingCount - 1 : kOffset)];
+  const Setting own_setting = args.settings[min(lane_id(), kFilters ? kSettingCount - 1 : kOffset)];
   const bool by_slot = own_setting.by_slot;
   const Cell setting_cell = own_setting.at(by_slot ? 0 : index);
   const NodeCells node_cells(args, index, lane_id(), Traits::kTakesTrees);
@@ -109,9 +115,9 @@ __global__ void __maxnreg__(Traits::kRegisters)
     });
   }
   const Request own_request(args, index, span, LaneValues{setting.real(), setting.integer()},
-                            kExtras);
+                            kFilters);
   const Request* request = &own_request;
-  if (kExtras || Traits::kTakesQ)
+  if (Traits::kExtras || (kFilters && Traits::kTakesQ))
     WarpLanes::store(desk.request, own_request), request = &desk.request;
   Leader<Traits> leader(args, desk, team, looks_ahead);
   if constexpr (Traits::kDrawsChildren) {

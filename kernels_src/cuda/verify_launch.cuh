@@ -15,72 +15,79 @@ inline Packing packing_of(const VerifyArgs& args) {
   return alike ? of(args.target) : Packing::kNone;
 }
 
-// As many readers to a row as keeps all teams resident. If even few do not, enough for a quick
-// step, as the last requests of a batch walk alone. Extras mean more steps, so they always get that
-// many.
-inline Schedule choose_team(int64_t teams, int stripes, bool has_extras, const Capacity& capacity) {
-  const auto team_of = [&](int tiles_each, int warps) {
-    const int readers = divide_up(stripes, tiles_each);
-    const int blocks = std::min<int>(divide_up(readers, warps), 16);
-    return Schedule{blocks, int(divide_up(readers, blocks)), 0};
-  };
-  if (has_extras) {
-    const int64_t room = capacity.processors * capacity.warps / teams;
-    return team_of(stripes <= room ? 1 : stripes <= 2 * room ? 2 : 4, 8);
-  }
-  for (int tiles_each : {1, 2, 4, 8}) {
-    for (int warps : {4, 8}) {
-      const Schedule team = team_of(tiles_each, warps);
-      // Not every group of processors is large enough for the largest clusters.
-      const int processors = team.blocks > 8 ? capacity.processors * 7 / 8 : capacity.processors;
-      if (teams * team.blocks <= processors * (capacity.warps / (team.warps + 1))) return team;
-    }
-  }
-  return team_of(4, 4);
-}
-
-inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity, Schedule s) {
-  // Scouts read rows that the walk may never reach. That pays for about as many bytes as memory
-  // could deliver while a walker waited on its rows one after another.
-  constexpr int64_t kScoutBytesPerProcessor = 160 << 10;
+// Scouts read rows that the walk may never reach. That pays for about as many bytes as memory could
+// deliver while a walker waited on its rows one after another, and filters make it wait longer.
+inline int choose_teams(const VerifyArgs& args, const Capacity& capacity, bool filters) {
+  const int64_t bytes_per_processor = (filters ? 320 : 220) << 10;
   const Row &p = args.target.first, &q = args.draft.first;
   const int64_t node_bytes = int64_t(p.size) * p.width() + int64_t(q.size) * q.width();
   const int64_t affordable =
-      capacity.processors * kScoutBytesPerProcessor / (args.requests * node_bytes);
-  // Most of a tree's nodes are off the path, so scouts for only some of them gain nothing.
-  const bool futile = args.parents.data && affordable < args.nodes;
-  s.teams = std::clamp<int64_t>(s.teams ? s.teams : futile ? 1 : affordable, 1, args.nodes);
-  if (args.children) s.teams = args.nodes;
+      capacity.processors * bytes_per_processor / (args.requests * node_bytes);
+  // Too few gain nothing: some request of the batch walks on past them, and most of a tree's nodes
+  // are off the path.
+  const int fewest = args.parents.data ? args.nodes : std::min(args.nodes, 5);
+  return affordable < fewest ? 1 : std::min<int64_t>(affordable, args.nodes);
+}
 
+// As many readers to a row as keeps all teams resident. Walkers soon make room for one another, so
+// somewhat more of them will do, and in a batch too large for that they still get enough readers
+// for a quick step, as its last requests walk alone. Filters give the leaders more to do, so then
+// there are fewer of those.
+inline Schedule choose_team(int64_t teams, bool walk_alone, int stripes, bool filters,
+                            const Capacity& capacity) {
+  const auto team_of = [&](int stripes_each, int warps) {
+    const int readers = divide_up(stripes, stripes_each);
+    int blocks = 1;
+    while (blocks * warps < readers && 2 * blocks <= capacity.team_blocks) blocks *= 2;
+    // One block's pauses are filled by another on the same processor, if there are that many.
+    const bool crowded = teams * blocks > capacity.processors;
+    const int most =
+        crowded ? std::min(capacity.warps / 2, capacity.block_warps) : capacity.block_warps;
+    return Schedule{blocks, std::min<int>(divide_up(readers, blocks), most - 1), 0};
+  };
+  const int fewest_warps = filters ? 8 : 4;
+  const int64_t at_once = walk_alone ? teams * (filters ? 70 : 75) / 100 : teams;
+  for (int stripes_each = 1; stripes_each <= (walk_alone ? 4 : 8); stripes_each *= 2) {
+    for (int warps = fewest_warps; warps <= 8; warps *= 2) {
+      const Schedule team = team_of(stripes_each, warps);
+      if (at_once <= capacity.resident_teams(team.blocks, team.warps + 1)) return team;
+    }
+  }
+  return team_of(4, fewest_warps);
+}
+
+inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity, bool filters,
+                                Schedule forced) {
+  const int teams = args.children  ? args.nodes
+                    : forced.teams ? std::min(forced.teams, args.nodes)
+                                   : choose_teams(args, capacity, filters);
   const int stripes = stripe_count(args.token_limit);
-  const Schedule team = choose_team(args.requests * s.teams, stripes, args.has_extras, capacity);
-  // Extras mean more messages between the blocks, which scouts all send at once.
+  Schedule s =
+      choose_team(args.requests * teams, args.nodes > 1 && teams == 1, stripes, filters, capacity);
+  // Histograms need a power of two, and every block needs a stripe to keep it in step.
   const int wanted =
-      s.blocks ? s.blocks : std::min(team.blocks, args.has_extras && s.teams > 1 ? 8 : 16);
-  const int most = std::min(capacity.team_blocks, stripes);
-  for (s.blocks = 1; s.blocks < wanted && 2 * s.blocks <= most;) s.blocks *= 2;
-  if (!s.warps) s.warps = divide_up(std::min(team.blocks * team.warps, stripes), s.blocks);
-  // One block's pauses are filled by another on the same processor, if there are that many.
-  const bool crowded = args.requests * s.teams * s.blocks > capacity.processors;
-  s.warps = std::min(s.warps, (crowded ? std::min(capacity.warps / 2 + 1, capacity.block_warps)
-                                       : capacity.block_warps) -
-                                  1);
+      std::min({forced.blocks ? forced.blocks : s.blocks, capacity.team_blocks, stripes});
+  for (s.blocks = 1; 2 * s.blocks <= wanted;) s.blocks *= 2;
+  if (forced.warps) s.warps = std::min(forced.warps, capacity.block_warps - 1);
 
   constexpr int64_t kMailboxes = Workspaces::kBytes / sizeof(Mailbox);
-  if (!args.children)
-    s.teams = std::min<int64_t>(s.teams, 1 + kMailboxes / (args.requests * s.blocks));
+  s.teams =
+      args.children ? teams : std::min<int64_t>(teams, 1 + kMailboxes / (args.requests * s.blocks));
   return s;
 }
 
 template <int kFeatures>
 void launch_verify(const VerifyArgs& args, const Launch& launch) {
+  constexpr bool kFilters = Traits<kFeatures>::kFilters;
   static Kernel kernel(verify_kernel<Traits<kFeatures>>);
   const OnDevice on_device(launch.device);
   const Capacity capacity = kernel.capacity(launch.device);
-  const Schedule s = choose_schedule(args, capacity, launch.schedule);
-  // While all teams decide at the same time, memory is idle. With more teams than fit, it is not.
+  const Schedule s = choose_schedule(args, capacity, kFilters, launch.schedule);
+  // While all teams decide at the same time, memory is idle. With more teams than fit, or with
+  // filters to put them out of step, it is not.
   const bool looks_ahead =
-      s.teams == 1 && args.requests * s.blocks * s.warps <= capacity.processors * capacity.warps;
+      !kFilters && s.teams == 1 &&
+      args.requests * s.blocks * s.warps <= capacity.processors * capacity.warps;
   const auto stream = static_cast<cudaStream_t>(launch.stream);
   void* workspace =
       s.teams > 1 && !args.children ? Workspaces::get(launch.device, stream) : nullptr;
@@ -90,6 +97,8 @@ void launch_verify(const VerifyArgs& args, const Launch& launch) {
 }
 
 // The larger kernels are in translation units of their own, so that they compile side by side.
+extern template void launch_verify<kUsesFilters>(const VerifyArgs&, const Launch&);
+extern template void launch_verify<kUsesQ | kUsesFilters>(const VerifyArgs&, const Launch&);
 extern template void launch_verify<kUsesExtras>(const VerifyArgs&, const Launch&);
 extern template void launch_verify<kUsesQ | kUsesExtras>(const VerifyArgs&, const Launch&);
 extern template void launch_verify<kUsesTrees | kUsesQ | kUsesExtras>(const VerifyArgs&,

@@ -9,6 +9,13 @@ constexpr uint32_t kAllLanes = ~0u;
 
 SPECDEC_INLINE int lane_id() { return threadIdx.x % kLanes; }
 
+// The same value, but what is made from it cannot be worked out before a loop, and spilled there.
+SPECDEC_INLINE int pinned_here(int value) {
+  int same;
+  asm volatile("mov.b32 %0, %1;" : "=r"(same) : "r"(value));
+  return same;
+}
+
 // The broadcast tells the compiler that the value is the same in all lanes.
 SPECDEC_INLINE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0); }
 
@@ -27,6 +34,8 @@ SPECDEC_INLINE T warp_sum(T value) {
   }
   return value;
 }
+
+SPECDEC_INLINE int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
 
 // The lowest lane of the highest speed. Speeds are not negative.
 SPECDEC_INLINE int fastest_lane(float speed) {

@@ -69,9 +69,9 @@ class Call : public Arguments {
     set(kSeed, seed, seed.integers());
     args.seed_is_shared = !seed.is_tensor() || seed.rank() == 0;
     set(kOffset, offset, offset.integers());
-    set_extra(kTopK, top_k, top_k.integers(), constant(int64_t(0)));
-    set_extra(kTopP, top_p, top_p.fractions(), constant(1.0));
-    set_extra(kMinP, min_p, min_p.fractions(), constant(0.0));
+    set_filter(kTopK, top_k, top_k.integers(), constant(int64_t(0)));
+    set_filter(kTopP, top_p, top_p.fractions(), constant(1.0));
+    set_filter(kMinP, min_p, min_p.fractions(), constant(0.0));
     args.settings[kBudget] = constant(INT64_MAX);
     read_bitmask(next("token_bitmask"));
   }
@@ -188,9 +188,9 @@ class Call : public Arguments {
     args.settings[name] = setting;
   }
 
-  void set_extra(SettingName name, const Argument& argument, Setting setting, Setting off) {
+  void set_filter(SettingName name, const Argument& argument, Setting setting, Setting off) {
     set(name, argument, setting);
-    args.has_extras |= argument.is_tensor() || setting.constant != off.constant;
+    args.has_filters |= argument.is_tensor() || setting.constant != off.constant;
   }
 
   // The strides of a tensor that has a row for each of the target's.

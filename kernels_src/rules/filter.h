@@ -1,60 +1,40 @@
-// Top-k, then top-p on the survivors, then min-p. Ties all stay, so together they are one cut in
-// the logits. It is found exactly, by histograms of ever narrower windows: one or two for 16-bit
-// logits, and never more than a dozen.
+// Ties all stay, so together the filters are one cut in the logits. It is found exactly, by
+// histograms of ever narrower windows: one or two for 16-bit logits, and never more than a dozen.
 #pragma once
 
-#include "rules/pass.h"
+#include "rules/screen.h"
 
 namespace specdec {
-
-struct Filters {
-  int top_k;  // 0 is off
-  float top_p, min_p;
-
-  SPECDEC_INLINE bool any() const { return top_k > 0 || top_p < 1.f || min_p > 0.f; }
-
-  // True only if a token of this weight, in a row of this mass, stays whatever the other tokens
-  // are. Most drawn tokens do, and then the cut need not be found. The margin outweighs rounding.
-  SPECDEC_INLINE bool surely_keep(float weight, float mass) const {
-    const float least = weight * 0.999f;
-    return least >= min_p && least > (1.f - top_p) * mass && (top_k == 0 || least * top_k > mass);
-  }
-};
 
 struct Cut {
   float logit;  // the tokens from here up stay
   float mass;   // their total weight, or 0 if it is not known
 };
 
-// `Passes` has, besides what rules/verifier.h lists:
+// `Passes` has, besides what rules/laws.h and rules/screen.h list:
 //   histogram(pass), then down_to(bin)  the `Amount` in that bin and all before it
-//   guess_kth(k, max)                   after a survey, a logit likely to be just under the k-th
 template <class Passes>
 class CutFinder {
  public:
-  // `pass` is a survey that has just given `tally`.
-  SPECDEC_INLINE CutFinder(Passes& passes, const Pass& survey, const Tally& tally)
-      : passes_(passes), pass_(survey), tally_(tally), keys_(survey.p.row.dtype) {
+  // `screen` has charted that survey.
+  SPECDEC_INLINE CutFinder(Passes& passes, const Pass& survey, const Screen<Passes>& screen)
+      : passes_(passes), pass_(survey), screen_(screen), keys_(survey.p.row.dtype) {
     pass_.kind = Pass::kHistogram;
-    pass_.p.max = tally.max;
+    pass_.p.max = screen.max;
     pass_.is_surveyed = true;
     pass_.with_q = pass_.draws = false;
   }
 
-  // If `joint`, top-p is a share of the whole row, and not of what top-k leaves.
-  SPECDEC_INLINE Cut find(const Filters& filters, bool joint) {
-    Cut cut{-INFINITY, tally_.mass};
-    if (filters.top_k > 0 || filters.top_p < 1.f) cut = select(filters, joint);
-    const float least = filters.min_p > 0.f ? logit_of(filters.min_p) : -INFINITY;
+  SPECDEC_INLINE Cut find() {
+    const Filters& filters = screen_.filters;
+    Cut cut{-INFINITY, screen_.mass};
+    if (filters.top_k > 0 || filters.top_p < 1.f) cut = select(filters);
+    const float least = screen_.min_p_cut();
     return least > cut.logit ? Cut{least, 0.f} : cut;
   }
 
  private:
   using Lanes = typename Passes::Lanes;
-
-  SPECDEC_INLINE float logit_of(float weight) const {
-    return tally_.max + log2f(weight) / pass_.p.scale;
-  }
 
   SPECDEC_INLINE static Amount goal_of(float top_p, float mass) {
     return {greater<uint64_t>(Amount::mass_of(top_p * mass), 1), ~0u, 0};
@@ -62,17 +42,19 @@ class CutFinder {
 
   // Goes down from the largest logit to the one at which the count reaches top_k, and then again to
   // the one at which the mass reaches top_p of what that left.
-  SPECDEC_INLINE Cut select(const Filters& filters, bool joint) {
-    const int top = keys_.of(tally_.max), bottom = keys_.of(-FLT_MAX);
+  SPECDEC_INLINE Cut select(const Filters& filters) {
+    const float lowest = fmaxf(screen_.logit_of(FLT_MIN), -FLT_MAX);  // lower ones weigh nothing
+    const int top = keys_.of(screen_.max), bottom = keys_.of(lowest);
     bool counting = filters.top_k > 0;
     Amount goal = counting ? Amount{~uint64_t(0), uint32_t(filters.top_k), 0}
-                           : goal_of(filters.top_p, tally_.mass);
+                           : goal_of(filters.top_p, screen_.mass);
     // Tokens lighter than this cannot make up the mass that top-p drops. Any guess gives the same
     // cut; a good one leaves few tokens to count.
-    const float guess = counting ? passes_.guess_kth(filters.top_k, tally_.max)
-                                 : logit_of((1.f - filters.top_p) * tally_.mass / pass_.p.row.size);
+    const float guess =
+        counting ? screen_.guess_kth()
+                 : screen_.logit_of((1.f - filters.top_p) * screen_.mass / pass_.p.row.size);
     Window& window = pass_.window;
-    frame(top, keys_.of(fminf(fmaxf(guess, -FLT_MAX), tally_.max)));
+    frame(top, keys_.of(fminf(fmaxf(guess, lowest), screen_.max)));
     Amount above{};
     for (int rounds = 0, counted = false;;) {
       if (!counted) passes_.histogram(pass_), ++rounds;
@@ -93,7 +75,7 @@ class CutFinder {
         frame(window.key_at(start), low);
       } else if (counting && filters.top_p < 1.f) {
         counting = false;
-        goal = goal_of(filters.top_p, joint ? tally_.mass : through.weight());
+        goal = goal_of(filters.top_p, filters.joint ? screen_.mass : through.weight());
         goal.mass = lesser(goal.mass, through.mass);
         above = {};
         counted = rounds == 1;  // then the window still starts at the top
@@ -123,7 +105,7 @@ class CutFinder {
 
   Passes& passes_;
   Pass pass_;
-  const Tally tally_;
+  const Screen<Passes>& screen_;
   const Keys keys_;
 };
 

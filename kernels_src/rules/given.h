@@ -108,7 +108,7 @@ class GivenRequest {
       }
       goes_on = walk.advance(*this);
     }
-    write(walk.depth, walk.token);
+    write(walk);
   }
 
   SPECDEC_INLINE Chance<float> chance(int node, int) const {
@@ -235,20 +235,20 @@ class GivenRequest {
     Lanes::each(1, [&](int) { conclude(tree_.nodes[node].opened, token); });
   }
 
-  SPECDEC_INLINE void write(int depth, int last) const {
+  SPECDEC_INLINE void write(const Walk<Lanes, GivenRequest>& walk) const {
+    const int depth = walk.depth, last = walk.token;
     const auto passes_later = [&](int node) {
       const Chance<float> c = chance(node, node + 1);
       return node > depth && c.q > 0.f && accepts(node, node + 1, c.p / c.q);
     };
     const bool counts = kGiven == Given::kBoth && args_.out_passed.cells.data;
     const int passed = depth + (counts ? int(Lanes::sum(args_.nodes - 1, passes_later)) : 0);
-    const int* path = scratch_.path;
     Lanes::each(args_.nodes, [&](int d) {
-      const int token = d < depth ? tree_.nodes[path[d + 1]].token : d == depth ? last : -1;
+      const int token = d < depth ? tree_.nodes[walk.node_at(d + 1)].token : d == depth ? last : -1;
       args_.out_tokens.put(index_, d, token);
       if (d <= depth) {
-        args_.out_next.put(index_, path[d], token);
-        args_.out_rows.put(index_, d, int32_t(index_ * args_.nodes + path[d]));
+        args_.out_next.put(index_, walk.node_at(d), token);
+        args_.out_rows.put(index_, d, int32_t(index_ * args_.nodes + walk.node_at(d)));
       }
       if (d == 0) args_.out_accepted.put(index_, depth), args_.out_passed.put(index_, passed);
     });

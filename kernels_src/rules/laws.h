@@ -7,16 +7,18 @@ namespace specdec {
 
 // The `Laws` of rules/walk.h. `Passes` is the backend:
 //   start(pass), finish(pass)  a pass and its tallies; what lies between costs a GPU no time
+//   draw_spare(survey, max, x) after `chart`, a draw by its spare noise from the stripes above x
 //   Lanes                      what the walk runs on
 //   kTakesQ, kTakesFixed       whether calls may come with q, and without
 //   kTakesTrees, kTakesChains  likewise
-//   kExtras                    whether they may use extras; if not, kRule is their rule
+//   kFilters, kExtras          whether they may use filters, and extras; if not, kRule is their
+//   rule
 template <class Passes>
 class Laws {
  public:
   using Real = float;
   using Lanes = typename Passes::Lanes;
-  static constexpr bool kExtras = Passes::kExtras;
+  static constexpr bool kFilters = Passes::kFilters, kExtras = Passes::kExtras;
 
   SPECDEC_INLINE Laws(const VerifyArgs& args, const Request& request, Passes& passes,
                       Tree<Lanes> tree)
@@ -39,12 +41,12 @@ class Laws {
 
   SPECDEC_INLINE int rank(int node) const { return int(args_.ranks.get(request_.index, node)); }
 
-  // `meanwhile` is other work, for the time that the rows take.
-  template <class Meanwhile>
-  SPECDEC_INLINE Opened open(int node, Meanwhile meanwhile) {
+  SPECDEC_INLINE void ask_for(int node) { passes_.start(survey_of(node, tree_.first_child(node))); }
+
+  // After `ask_for`.
+  SPECDEC_INLINE Opened open(int node) {
     const int child = tree_.first_child(node);
     const Pass pass = survey_of(node, child);
-    passes_.start(pass);
     uint32_t p_bits = 0, q_bits = 0;
     float coin = 0.f;
     if (pass.with_q) {
@@ -52,7 +54,6 @@ class Laws {
       q_bits = pass.q.load(tree_.nodes[child].token);
       coin = noise(Purpose::kAccept, child).coin();
     }
-    meanwhile();
     const auto [p, q] = passes_.finish(pass);
     surveyed_ = node;
     if (!is_finite(p.max)) return {kBadTarget, 0};
@@ -64,8 +65,10 @@ class Laws {
       opened.first_p = p_of(opened, p_logit);
       opened.first_q = q_of(opened, pass.q.row.decode(q_bits));
     }
-    if (kExtras && request_.scale > 0.f && request_.filters.any()) {
-      filter(node, pass, pass.with_q ? p_logit : pass.p.logit(p.token), opened);
+    if constexpr (kFilters) {
+      if (request_.scale > 0.f && request_.filters.any()) {
+        filter(node, pass, pass.with_q ? p_logit : pass.p.logit(p.token), opened);
+      }
     }
     return opened;
   }
@@ -133,11 +136,11 @@ class Laws {
   }
 
   SPECDEC_INLINE static float kept_mass(const Opened& opened) {
-    return kExtras ? opened.kept_mass : opened.p_mass;
+    return kFilters ? opened.kept_mass : opened.p_mass;
   }
 
   SPECDEC_INLINE float p_of(const Opened& opened, float logit) const {
-    if (kExtras) logit = above_floor(logit, opened.cut);
+    if (kFilters) logit = above_floor(logit, opened.cut);
     return weight(logit, opened.p_max, request_.scale) * reciprocal(kept_mass(opened));
   }
 
@@ -181,8 +184,7 @@ class Laws {
     pass.argmax = request_.scale == 0.f;
     pass.with_q = is_sampled() && child != kNone;
     pass.draws = !pass.with_q && !pass.argmax;
-    if (child != kNone)
-      pass.likely_next = pass.p.row.data + (child - node) * args_.target.row_stride;
+    pass.likely_next = child == kNone ? 0 : child - node;
     if (!is_sampled() || node == 0) {
       // The very stream that `sample` uses at this position, so fixed drafts cannot change the
       // text.
@@ -201,36 +203,57 @@ class Laws {
     pass.q.factor = pass.with_q ? tau * reciprocal(opened.q_mass) : 0.f;
     if (!pass.with_q) pass.q.scale = 1.f;
     pass.draws = true;
-    if (kExtras) pass.floor = opened.cut, pass.is_surveyed = surveyed_ == node;
+    if (kFilters) pass.floor = opened.cut, pass.is_surveyed = surveyed_ == node;
     return pass;
   }
 
   // Applies the filters to a node just surveyed. `logit` is that of the token at stake: the first
-  // child's, or else the one drawn from the unfiltered row. That draw is good if the filters keep
-  // it, and otherwise is replaced by an independent one from the tokens that they do keep.
+  // child's, or else the one drawn from the unfiltered row.
+  //
+  // A draw from any superset of the kept tokens is good if it is kept. So a dropped one gives way
+  // to the survey's spare draw, then to draws from the tokens above it, and at last to one from the
+  // exact cut. The pass for such a draw also weighs those tokens, which is all that top-p asks.
   SPECDEC_INLINE void filter(int node, const Pass& survey, float logit, Opened& opened) {
-    const bool kept =
-        logit == opened.p_max ||
-        request_.filters.surely_keep(weight(logit, opened.p_max, request_.scale), opened.p_mass);
-    const bool judges = survey.with_q || rule() == Rule::kTypical;
+    constexpr int kTurns = 4;
+    const Filters& filters = request_.filters;
+    Screen<Passes> screen(passes_, survey, filters, opened.p_max, opened.p_mass);
     // Filtering only raises a kept token's probability, so a draft that passes now passes then.
-    const bool passes = rule() == Rule::kToken && drafting() != Drafting::kMixed &&
-                        opened.first_q > 0.f &&
-                        opened.first_coin * opened.first_q < 0.999f * opened.first_p;
-    if (kept && (!judges || passes)) return;
+    const bool passes =
+        rule() == Rule::kToken && drafting() != Drafting::kMixed && opened.plainly_passes();
+    const bool needs_cut = (survey.with_q || rule() == Rule::kTypical) && !passes;
+    if (!needs_cut && screen.surely_keeps(logit)) return;
 
-    const Cut cut = CutFinder<Passes>(passes_, survey, {opened.p_max, opened.p_mass, kNone})
-                        .find(request_.filters, args_.joint_filters);
-    opened.cut = cut.logit;
-    opened.kept_mass = cut.mass;
-    const bool redraws = survey.draws && logit < cut.logit;
-    if (redraws || (judges && cut.mass == 0.f)) {
-      opened.kept_mass = 1.f;
-      Pass pass = residual_of(node, opened, 1.f, 0.f);
-      pass.noise = survey.noise.again();
-      const Tally tally = run(pass);
-      opened.kept_mass = tally.mass;
-      if (redraws) opened.token = tally.token;
+    passes_.chart(survey, opened.p_max);
+    bool settled = survey.with_q && needs_cut;
+    for (int turn = 0;; ++turn) {
+      const Verdict verdict = settled ? Verdict::kKept : screen.judge(logit);
+      settled = verdict == Verdict::kKept;
+      if (settled && !needs_cut) return;
+      if (turn == 0 && survey.draws && verdict == Verdict::kDropped) {
+        opened.token = passes_.draw_spare(survey, opened.p_max, logit);
+        logit = survey.p.logit(opened.token);
+        continue;
+      }
+      // On a row so flat that top-k keeps little of it, draws from above would be dropped too.
+      const bool slow =
+          filters.top_k > 0 && (verdict == Verdict::kUnknown || filters.top_k < screen.mass);
+      const bool exact = settled || slow || !survey.draws || turn == kTurns;
+      const Cut cut = exact ? CutFinder<Passes>(passes_, survey, screen).find()
+                            : Cut{fmaxf(next_above(logit), screen.min_p_cut()), 0.f};
+      const bool redraws = survey.draws && !settled && logit < cut.logit;
+      opened.cut = cut.logit;
+      opened.kept_mass = cut.mass;
+      if (redraws || (cut.mass == 0.f && (needs_cut || survey.with_q))) {
+        opened.kept_mass = 1.f;
+        Pass pass = residual_of(node, opened, 1.f, 0.f);
+        pass.noise = survey.noise.again(turn);
+        const Tally above = run(pass);
+        opened.kept_mass = above.mass;
+        settled =
+            !exact && verdict == Verdict::kUnknown && above.mass < filters.top_p * screen.mass;
+        if (redraws && !settled) opened.token = above.token, logit = survey.p.logit(above.token);
+      }
+      if (exact) break;
     }
     if (survey.with_q) opened.first_p = p_of(opened, logit);
   }

@@ -14,8 +14,8 @@ SPECDEC_INLINE Words philox(uint64_t key, Words c) {
   uint32_t k0 = uint32_t(key), k1 = uint32_t(key >> 32);
   SPECDEC_UNROLL
   for (int round = 0; round < 10; ++round) {
-    const uint64_t a = uint64_t(0xD2511F53u) * c.x, b = uint64_t(0xCD9E8D57u) * c.z;
-    c = {uint32_t(b >> 32) ^ c.y ^ k0, uint32_t(b), uint32_t(a >> 32) ^ c.w ^ k1, uint32_t(a)};
+    const Product a = multiply(0xD2511F53u, c.x), b = multiply(0xCD9E8D57u, c.z);
+    c = {b.high ^ c.y ^ k0, b.low, a.high ^ c.w ^ k1, a.low};
     k0 += 0x9E3779B9u;
     k1 += 0xBB67AE85u;
   }
@@ -47,8 +47,12 @@ struct Noise {
     return {key, position, uint32_t(purpose) << 16 | uint32_t(node)};
   }
 
-  // An independent stream, for when a filter rejects the first draw.
-  SPECDEC_INLINE Noise again() const { return {key, position, stream | 1u << 31}; }
+  // Independent streams, for when a filter drops a draw. The spare one's lane boosts come with
+  // this one's at no cost.
+  SPECDEC_INLINE Noise spare() const { return {key, position, stream | kSpare}; }
+  SPECDEC_INLINE Noise again(int turn) const {
+    return {key, position, stream | 1u << 31 | turn << 20};
+  }
 
   SPECDEC_INLINE Noise for_child(int child) const { return {key, position, stream | child << 20}; }
 
@@ -63,10 +67,15 @@ struct Noise {
     const Words w = words(1 << 16 | lane);
     boosts[0] = boost(w.x), boosts[1] = boost(w.y), boosts[2] = boost(w.z), boosts[3] = boost(w.w);
   }
-  SPECDEC_INLINE float lane_boost(int lane) const { return boost(words(2 << 16 | lane).x); }
+  SPECDEC_INLINE float lane_boost(int lane) const {
+    const Words w = Noise{key, position, stream & ~kSpare}.words(2 << 16 | lane);
+    return boost(stream & kSpare ? w.y : w.x);
+  }
   SPECDEC_INLINE float token_boost(int place) const { return boost(words(3 << 16 | place).x); }
 
  private:
+  static constexpr uint32_t kSpare = 1u << 30;
+
   SPECDEC_INLINE Words words(uint32_t index) const {
     return philox(key, {index, stream, uint32_t(position), uint32_t(position >> 32)});
   }

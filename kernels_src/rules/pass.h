@@ -94,7 +94,7 @@ struct Pass {
 
   Term p, q;
   Noise noise;
-  const char* likely_next;  // a hint: the row that the next survey will probably be of, or null
+  int likely_next;  // a hint: how many rows further on the next survey will probably be, or 0
   Kind kind;
   bool with_q;
   bool draws;        // a token, in proportion to the residual or, in a survey without q, to p
@@ -106,6 +106,20 @@ struct Pass {
   bool entropy;      // kResidual without q: weigh each token by -p log2 p instead
   bool is_surveyed;  // a hint: the last survey was of this p
   Window window;
+};
+
+// What a survey leaves known about one stripe of p.
+struct alignas(16) Stripe {
+  float max;
+  float second;  // the largest logit in the lanes that do not have `max`
+  float max_weight, second_weight;
+  float rest;  // a little over the weight of its other tokens
+
+  // Weights, and `mass`, are relative to the row's largest logit.
+  SPECDEC_INLINE static Stripe of(float max, float second, float mass, float row_max, float scale) {
+    const float first = weight(max, row_max, scale), next = weight(second, row_max, scale);
+    return {max, second, first, next, mass * 1.00001f - first - next};
+  }
 };
 
 struct Tally {

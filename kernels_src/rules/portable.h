@@ -88,11 +88,33 @@ SPECDEC_INLINE float max_or_nan(float a, float b) {
 // Maps the bits of floats to ints of the same order, and back.
 SPECDEC_INLINE int flip_negative(int bits) { return bits ^ (bits >> 31 & 0x7fffffff); }
 
+// The next larger float.
+SPECDEC_INLINE float next_above(float value) {
+  return bit_cast<float>(flip_negative(flip_negative(bit_cast<int>(value + 0.f)) + 1));
+}
+
 SPECDEC_INLINE int bit_length(uint32_t value) {
 #ifdef __CUDACC__
   return 32 - __clz(value);
 #else
   return value ? 32 - __builtin_clz(value) : 0;
+#endif
+}
+
+struct Product {
+  uint32_t low, high;
+};
+
+// Written with 64-bit ints, this compiles to a needless addition on a GPU.
+SPECDEC_INLINE Product multiply(uint32_t a, uint32_t b) {
+#ifdef __CUDACC__
+  Product p;
+  asm("{ .reg .b64 t; mul.wide.u32 t, %2, %3; mov.b64 {%0, %1}, t; }"
+      : "=r"(p.low), "=r"(p.high)
+      : "r"(b), "r"(a));
+  return p;
+#else
+  return {a * b, uint32_t(uint64_t(a) * b >> 32)};
 #endif
 }
 

@@ -44,10 +44,12 @@ struct VerifyArgs {
   Output<int32_t> out_tokens, out_accepted, out_status, out_nodes;
   Setting settings[kSettingCount];
 
-  // Everything below, and the settings from kTopK on, are "extras". The GPU has kernels without
-  // them, for the calls that use none.
+  bool has_filters;
+  bool joint_filters;  // as in `Filters`
+
+  // Everything below, and the budget, are "extras". The GPU has kernels without them, and without
+  // filters, for the calls that use none.
   bool has_extras;
-  bool joint_filters;  // as in `CutFinder::find`
   float typical_threshold, typical_alpha;
   Rows allowed;  // token bitmasks, laid out like `target`
   Places places;
@@ -122,10 +124,10 @@ struct Request {
   // `values` gives this request's `real(name)` and `integer(name)` for each setting.
   template <class Values>
   SPECDEC_INLINE Request(const VerifyArgs& args, int64_t request, Span rows, const Values& values,
-                         bool with_extras)
+                         bool with_filters)
       : index(request),
         span(rows),
-        filters{0, 1.f, 0.f},
+        filters{0, 1.f, 0.f, false},
         budget(kMaxNodes + 1),
         status(rows.rows == 0 ? kBadLayout : 0) {
     const float temperature = values.real(kTemperature);
@@ -135,10 +137,10 @@ struct Request {
     if (args.seed_is_shared) key = key_for_row(key, index);
 
     bool valid = is_valid_temperature(temperature) && is_valid_temperature(draft_temperature);
-    if (with_extras) {
+    if (with_filters) {
       const int64_t top_k = values.integer(kTopK), left = values.integer(kBudget);
       filters = {top_k > 0 && top_k < args.target.first.size ? int(top_k) : 0, values.real(kTopP),
-                 values.real(kMinP)};
+                 values.real(kMinP), args.joint_filters};
       budget = int(greater<int64_t>(lesser<int64_t>(left, budget), 0));
       valid &= is_fraction(filters.top_p) && is_fraction(filters.min_p) && left >= 0;
     }

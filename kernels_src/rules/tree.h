@@ -31,6 +31,11 @@ struct Opened {
   float first_coin;
   float cut, kept_mass;  // the filters keep the logits from `cut` up
 
+  // Whether the token rule accepts the first child, by a margin that outweighs rounding.
+  SPECDEC_INLINE bool plainly_passes() const {
+    return (first_q > 0.f) & (first_coin * first_q < 0.999f * first_p);
+  }
+
   // How many of those fields a walk reads: with fixed drafts, with sampled ones, and with extras.
   static constexpr int kFixedWords = 2, kSampledWords = 9, kAllWords = 11;
 };

@@ -37,24 +37,28 @@ class Verifier {
         request_(request),
         tree_{scratch.nodes, request.span.rows,
               Passes::kTakesChains && (!Passes::kTakesTrees || !args.parents.data)},
-        path_(scratch.path),
         laws_(args, request, passes, tree_),
-        walk_(tree_, laws_.drafting(), laws_.rule(), path_, scratch.stack) {}
+        walk_(tree_, laws_.drafting(), laws_.rule(), scratch.path, scratch.stack) {}
 
   // The node that has to be open before `advance`.
   SPECDEC_INLINE int node() const { return walk_.node; }
+  SPECDEC_INLINE void leap(int last_opened) { walk_.leap(last_opened); }
   SPECDEC_INLINE bool advance() { return walk_.advance(laws_); }
 
+  // Opening a node takes these two calls, so that a GPU does nothing before it starts on the rows.
+  SPECDEC_INLINE void ask_for(int node) {
+    // An unused node is never reached, unless it is the root of a request that has no rows.
+    const bool used = node < tree_.size && tree_.nodes[node].token >= 0;
+    finished_ = used && finish_after(tree_.nodes[node].token, tree_.depth_of(node)) != kGoesOn;
+    asked_ = used && !finished_;
+    if (asked_) laws_.ask_for(node);
+  }
+
   SPECDEC_INLINE void open(int node) {
-    Opened opened{};
-    if (node >= tree_.size || tree_.nodes[node].token < 0) {
-      // Never reached, or the root of a request that has no rows.
-    } else if (finish_after(tree_.nodes[node].token, tree_.depth_of(node)) != kGoesOn) {
-      opened.token = Opened::kFinished;
-    } else {
-      opened = laws_.open(node, [&] {
-        if (node == 0) tree_status_ = check_tree();
-      });
+    Opened opened{0, finished_ ? Opened::kFinished : 0};
+    if (asked_) {
+      if (node == 0) tree_status_ = check_tree();
+      opened = laws_.open(node);
     }
     Lanes::store(tree_.nodes[node].opened, opened);
   }
@@ -65,15 +69,15 @@ class Verifier {
     const int last = emitted > walk_.depth ? walk_.token : tree_.nodes[walk_.node].token;
     const Finish finish = finish_after(last, emitted);
     Lanes::each(args_.nodes, [&](int depth) {
-      const int token = depth < walk_.depth ? tree_.nodes[path_[depth + 1]].token
+      const int token = depth < walk_.depth ? tree_.nodes[walk_.node_at(depth + 1)].token
                         : depth < emitted   ? walk_.token
                                             : -1;
       args_.out_tokens.put(index, depth, token);
       if (!tree_.is_chain)
-        args_.out_nodes.put(index, depth, depth <= walk_.depth ? path_[depth] : -1);
+        args_.out_nodes.put(index, depth, depth <= walk_.depth ? walk_.node_at(depth) : -1);
       if (kExtras && args_.out_logprobs.data) {
-        args_.out_logprobs.put(index, depth,
-                               token < 0 ? 0.f : laws_.log_probability(path_[depth], token));
+        args_.out_logprobs.put(
+            index, depth, token < 0 ? 0.f : laws_.log_probability(walk_.node_at(depth), token));
       }
       if (depth > 0) return;
       args_.out_accepted.put(index, 0, walk_.depth);
@@ -110,10 +114,10 @@ class Verifier {
   const VerifyArgs& args_;
   const Request& request_;
   const Tree<Lanes> tree_;
-  int* const path_;
   Laws<Passes> laws_;
   Walk<Lanes, Laws<Passes>> walk_;
   int tree_status_ = 0;
+  bool asked_ = false, finished_ = false;
 };
 
 }  // namespace specdec

@@ -72,10 +72,34 @@ class Walk {
   int token = kNone;  // once it has ended, the token that follows them
   int status = 0;
 
-  // `path` receives the node at each depth. `stack` is as long, and the token rule needs none.
+  // `path` has room for a node at each depth. `stack` is as long, and the token rule needs none.
   SPECDEC_INLINE Walk(Tree<Lanes> tree, Drafting drafting, Rule rule, int* path, Visit<Real>* stack)
       : tree_(tree), drafting_(drafting), rule_(rule), path_(path), stack_(stack) {
-    Lanes::store(path_[0], 0);
+    mark(0, 0);
+  }
+
+  SPECDEC_INLINE int node_at(int level) const { return tree_.is_chain ? level : path_[level]; }
+
+  // From the root, with the nodes up to `last` opened, passes those at which a draft plainly
+  // stands. `advance` would take the same steps, only more slowly.
+  SPECDEC_INLINE void leap(int last) {
+    const bool fixed = drafting_ == Drafting::kFixed;
+    if (fixed ? explores(rule_) : rule_ != Rule::kToken) return;
+    if (tree_.is_chain) {
+      last = lesser(last, greater(tree_.size - 1, 0));
+      const int stop = Lanes::first(0, last, [&](int n) {
+        const Opened& o = tree_.nodes[n].opened;
+        const int draft = tree_.nodes[n + 1].token;
+        const bool stands = fixed ? o.token == draft : o.token == kNone && o.plainly_passes();
+        return (o.status != 0) | (draft < 0) | !stands;
+      });
+      node = depth = stop == kNone ? last : stop;
+    }
+    while (fixed && !tree_.is_chain) {
+      const int child = matched_child();
+      if (child == kNone || child > last) return;
+      descend(child, 1);
+    }
   }
 
   // With the current node opened, goes on until it stands at a new node (true) or ends (false).
@@ -86,14 +110,19 @@ class Walk {
     if (drafting_ != Drafting::kFixed) return search(laws, opened);
     if (explores(rule_)) return explore(laws, opened);
 
-    // The match rule: the target draws for itself, and a draft stands if it guessed that token.
-    const int child = opened.status ? kNone : tree_.child_holding(node, opened.token);
+    const int child = matched_child();
     return child == kNone ? end(opened.token) : descend(child, 1);
   }
 
  private:
   // Below this much of q, siblings count as fixed: that is exact for any draft, and bounds tau.
   static constexpr Real kExhausted = 1e-20;
+
+  // The match rule: the target draws for itself, and a draft stands if it guessed that token.
+  SPECDEC_INLINE int matched_child() const {
+    const Opened& opened = tree_.nodes[node].opened;
+    return opened.status ? kNone : tree_.child_holding(node, opened.token);
+  }
 
   SPECDEC_INLINE bool search(Laws& laws, const Opened& opened) {
     const Real w = rule_ == Rule::kBlock ? weight_ : 1;
@@ -110,7 +139,7 @@ class Walk {
       // With an upper bound for the mass, this spares most failing nodes their sum.
       const Real slack = 1 - v.weight;
       if (child == kNone && slack > 0 && !laws.stops(node, v.mass / (v.mass + slack))) {
-        node = path_[--depth];
+        node = node_at(--depth);
         v = stack_[depth];
         continue;
       }
@@ -217,18 +246,22 @@ class Walk {
         return descend(v.tried, v.weight * p);
       }
       if (depth == 0) break;
-      node = path_[--depth];
+      node = node_at(--depth);
       v = stack_[depth];
     }
     node = best_.node, depth = best_.depth;
-    for (int d = depth, n = node; d > 0; --d, n = tree_.nodes[n].parent) Lanes::store(path_[d], n);
+    for (int d = depth, n = node; d > 0; --d, n = tree_.nodes[n].parent) mark(d, n);
     return end(tree_.nodes[node].opened.token);
+  }
+
+  SPECDEC_INLINE void mark(int level, int reached) {
+    if (!tree_.is_chain) Lanes::store(path_[level], reached);
   }
 
   SPECDEC_INLINE bool descend(int child, Real weight) {
     node = child;
     weight_ = weight;
-    Lanes::store(path_[++depth], child);
+    mark(++depth, child);
     return true;
   }
 

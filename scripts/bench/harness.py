@@ -1,6 +1,7 @@
 """What all benchmark cases share: the inputs, the timer and the way to the peers."""
 
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from importlib import import_module
@@ -51,6 +52,12 @@ def time_us(
         end.synchronize()
         times.append(start.elapsed_time(end) * 1e3 / len(held))
     return statistics.median(times[2:]), held
+
+
+def rest() -> None:
+    """Whatever runs right after inputs were made is up to a tenth slower."""
+    torch.cuda.synchronize()
+    time.sleep(0.08)
 
 
 def rotation(make: Callable[[], Inputs], bytes_each: int) -> list[Inputs]:

@@ -17,6 +17,7 @@ from . import harness as h
 from .chains import HARD_ROWS, MODES
 
 LARGEST_BATCH = 2560
+Timed = tuple[Any, float, float]  # a value, its microseconds and its bytes
 ROWS = {
     "model": h.model_like_logits,
     "peaked": lambda rows, size: h.model_like_logits(rows, size) * 20,
@@ -72,7 +73,10 @@ def measure(p: Point, pooled: int = 0) -> tuple[float, float]:
     row_bytes = p.vocabulary * getattr(torch, p.dtype).itemsize
     count = max(2, min(64, h.ROTATED_BYTES // (p.batch * row_bytes)))
     size = max(pooled, count * p.batch)
+    made = _pool.cache_info().misses
     pool = _pool(replace(p, batch=size))
+    if _pool.cache_info().misses > made and p.batch > 8:  # smaller batches do not feel it
+        h.rest()
     starts = (n * p.batch for n in range(count))
     batches = [{k: v[start : start + p.batch] for k, v in pool.items()} for start in starts]
     us, results = h.time_us([partial(_call, p.mode, each) for each in batches], 3, 1)
@@ -100,8 +104,12 @@ def _series() -> Iterator[tuple[Point, str, list[Any]]]:
         yield Point(mode, 1), "every batch", list(range(1, LARGEST_BATCH + 1))
 
 
+def steepest(points: list[Timed]) -> tuple[float, Timed, Timed]:
+    """The step at which time grows most, over the growth in bytes if those grow."""
+    return max((b[1] / a[1] / max(b[2] / a[2], 1), a, b) for a, b in pairwise(points))
+
+
 def report(only: str, path: Path | None) -> None:
-    """Print each series' steepest step: the growth in time over that in bytes, if those grow."""
     figures = {}
     for start, varied, values in _series():
         field = varied.removeprefix("every ")
@@ -111,8 +119,7 @@ def report(only: str, path: Path | None) -> None:
         torch.manual_seed(0)
         pooled = 2 * LARGEST_BATCH if field == "batch" else 0
         points = [(v, *measure(replace(start, **{field: v}), pooled)) for v in values]
-        steps = ((b[1] / a[1] / max(b[2] / a[2], 1), a, b) for a, b in pairwise(points))
-        excess, a, b = max(steps)
+        excess, a, b = steepest(points)
         print(
             f"{name:34} {excess:.2f}x from {a[0]} ({a[1]:.1f}) to {b[0]} ({b[1]:.1f})", flush=True
         )

@@ -72,7 +72,7 @@ def chain_speculative_sampling(
     emitted = tokens.new_empty(batch) if old_emitted is None else old_emitted
     p, q = _dense("target_probs", target_probs), _dense("draft_probs", draft_probs)
     values = (
-        *(draft_token_ids, p, q, *_randomness(seed, offset, generator, tokens.device)),
+        *(draft_token_ids, p, q, *_randomness(seed, offset, generator, tokens)),
         *(tokens, passed, old_passed is not None, emitted, old_emitted is not None, True),
     )
     launch("given", "verify_with_seed", values, (tokens, passed, emitted))
@@ -161,7 +161,7 @@ def top_k_top_p_sampling_from_logits(
     if indices is not None:
         expect_tensor("indices", indices)
     draws = (logits if indices is None else indices).shape[:1]
-    seed, offset = _randomness(seed, offset, generator, logits.device)
+    seed, offset = _randomness(seed, offset, generator, logits)
     has_own_seeds = isinstance(seed, torch.Tensor) and seed.dim() > 0
     if batch_invariant and not has_own_seeds and draws != (1,) and draws != (0,):
         raise ValueError("batch_invariant needs seed and offset tensors with a value for each draw")
@@ -188,10 +188,10 @@ def _dense(argument: str, probs: torch.Tensor) -> torch.Tensor:
 
 
 def _randomness(
-    seed: Ints | None, offset: Ints | None, generator: torch.Generator | None, device: torch.device
+    seed: Ints | None, offset: Ints | None, generator: torch.Generator | None, beside: torch.Tensor
 ) -> tuple[Ints, Ints]:
     if seed is None or offset is None:
-        return seed_and_offset(None, None, generator, 1.0, device)
+        return seed_and_offset(None, None, generator, 1.0, beside)
     if isinstance(seed, torch.Tensor) != isinstance(offset, torch.Tensor):
         raise ValueError("seed and offset must both be ints or both be tensors")
     return _signed("seed", seed), _signed("offset", offset)

@@ -50,6 +50,7 @@ EXPORT int walk(Laws* laws, int size, const int* tokens, const int* parents, int
   do {
     nodes[walk.node].opened.token = laws->open(walk.node);
   } while (walk.advance(*laws));
+  for (int level = 0; level <= walk.depth; ++level) path[level] = walk.node_at(level);
   path[walk.depth + 1] = walk.token;
   return walk.depth;
 }

@@ -1,0 +1,26 @@
+"""The parts of the benchmark that need no GPU."""
+
+import json
+import re
+
+import pytest
+
+from bench import chart, sweep
+from helpers import ROOT, run_python
+
+
+def test_the_chart_shows_each_speed_up(tmp_path):
+    cases = {
+        f"{job} B={batch}": {"us": {"ours": 5.0}, "floor": 1.0, "speedup": batch + line / 10}
+        for line, job in enumerate(chart.JOBS)
+        for batch in chart.BATCHES
+    }
+    (tmp_path / "run.json").write_text(json.dumps({"device": "GPU", "cases": cases}))
+    run_python(ROOT / "scripts/benchmark.py", "--chart", "run.json", "speed.svg", cwd=tmp_path)
+    shown = re.findall(r">([\d.]+)\N{MULTIPLICATION SIGN}<", (tmp_path / "speed.svg").read_text())
+    assert sorted(map(float, shown)) == pytest.approx(sorted(c["speedup"] for c in cases.values()))
+
+
+def test_a_cliff_is_time_that_outgrows_the_bytes():
+    points = [("a", 10, 100), ("b", 30, 400), ("c", 45, 200), ("d", 54, 200)]
+    assert sweep.steepest(points) == (1.5, points[1], points[2])

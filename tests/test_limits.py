@@ -1,0 +1,76 @@
+"""Input past a limit of docs/api.md is refused by name. The inputs are views of one element."""
+
+import pytest
+import torch
+
+import specdec_jit as s
+from specdec_jit.compat import flashinfer
+
+VOCABULARY, NODES, ROWS, STOPS = 2**22, 1024, 2**26, 1024
+
+
+def reals(*shape):
+    return torch.zeros(()).expand(shape)
+
+
+def ids(*shape):
+    return torch.zeros((), dtype=torch.int32).expand(shape)
+
+
+def unmergeable(count):
+    return torch.zeros([2] * count + [1]).permute(*reversed(range(count)), count)
+
+
+# A limit, a call of that size, and words of the error.
+LIMITS = [
+    (VOCABULARY, lambda n: s.softmax(reals(n)), "logits.*4194304"),
+    (VOCABULARY, lambda n: s.sample(reals(1, n), temperature=0), "logits.*4194304"),
+    (
+        VOCABULARY,
+        lambda n: s.verify_chain(reals(1, 1, 8), ids(1, 0), reals(1, 0, n)),
+        "draft_logits.*4194304",
+    ),
+    (NODES, lambda n: s.verify_chain(reals(1, n, 8), ids(1, n - 1)), "draft_tokens.*1023"),
+    (NODES, lambda n: s.verify_tree(reals(1, n, 8), ids(1, n), ids(n)), "tokens.*1024"),
+    (NODES, lambda n: s.tree_mask(ids(n)), "parents.*1024"),
+    (NODES, lambda n: s.tree_positions(ids(n)), "parents.*1024"),
+    (NODES, lambda n: s.compaction(ids(1, n)), "1024"),
+    (NODES, lambda n: s.draw_children(reals(1, n, 8), ids(n), 1), "draft_logits.*1024"),
+    (NODES, lambda n: s.draw_children(reals(1, 1, 8), ids(1), n - 1), "count.*1023"),
+    (
+        STOPS,
+        lambda n: s.verify_chain(reals(1, 1, 8), ids(1, 0), stop_tokens=ids(n)),
+        "stop_tokens.*1024",
+    ),
+    (6, lambda n: s.softmax(unmergeable(n)), "logits has more than 6 leading"),
+]
+
+
+@pytest.mark.parametrize(("limit", "call", "words"), LIMITS)
+def test_a_limit_is_reached_and_not_passed(device, limit, call, words):
+    call(limit)
+    with pytest.raises(ValueError, match=words):
+        call(limit + 1)
+
+
+def test_a_mask_too_large_to_allocate_is_refused_by_name(device):
+    with pytest.raises(ValueError, match=r"parents.*1024"):
+        s.tree_mask(ids(2**26))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda n: s.softmax(reals(n, 1)),
+        lambda n: s.sample(reals(n, 1)),
+        lambda n: s.verify_chain(reals(n, 1, 1), ids(n, 0)),
+        lambda n: s.verify_tree(reals(n, 1, 1), ids(n, 1), ids(1)),
+        lambda n: s.draw_children(reals(n // 2 + 1, 2, 1), ids(2), 1),
+        lambda n: s.tree_positions(ids(n // 2 + 1, 2)),
+        lambda n: flashinfer.chain_speculative_sampling(reals(n, 0, 1), ids(n, 0), reals(n, 1, 1)),
+    ],
+)
+def test_too_many_rows(device, call):
+    call(3)
+    with pytest.raises(ValueError, match=f"more than {ROWS} rows"):
+        call(ROWS + 1)
