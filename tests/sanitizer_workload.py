@@ -1,8 +1,14 @@
-"""Runs every kernel, kind of tile and kind of schedule once, for compute-sanitizer to watch."""
+"""Runs every kernel, kind of tile and kind of schedule once, for compute-sanitizer to watch.
+
+The argument is the most blocks that may share a row, or 0 for no limit.
+"""
+
+import sys
 
 import torch
 
-from helpers import NAN, each_tensor, schedule
+import helpers
+from helpers import NAN, each_tensor
 from peer_inputs import adapter_inputs, call_every_adapter
 from specdec_jit import (
     DraftVocabulary,
@@ -26,6 +32,12 @@ ROWS = [
     (135000, torch.bfloat16),
 ]
 
+
+def schedule(blocks=0, warps=0, teams=0):
+    most = int(sys.argv[1])
+    return helpers.schedule(min(blocks or most, most) if most else blocks, warps, teams)
+
+
 torch.manual_seed(0)
 for size, dtype in ROWS:
     for turn, kind in enumerate(KINDS):
@@ -46,6 +58,9 @@ for size, dtype in ROWS:
                 softmax(rows[:5], arguments["temperature"], True)
             draw_children(arguments["target_logits"], torch.arange(7).cuda(), 3, drafting="mixed")
 with torch.device("cuda"):
+    softmax(torch.randn(5, 7))
+    softmax(torch.randn(400, 4096))  # in one wave, with late rows
+    softmax(torch.randn(5000, 1032).half())  # in several
     parents = torch.tensor([[-1, 0, 0, 1, 77]])
     (
         tree_mask(parents),

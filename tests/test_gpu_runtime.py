@@ -181,40 +181,41 @@ def test_a_dependent_launch_waits_for_its_inputs(cuda, graphed, op, batch):
 def test_a_million_replays_on_four_streams(cuda):
     if "PYTEST_XDIST_WORKER" in os.environ:
         pytest.skip("watches the whole GPU's memory, so it has to run alone")
-    period, replays = 16, 250_000
+    period, warm_up, replays = 16, 8000, 250_000
     calls = [
         partial(verify_chain, **chains(2, 4, 128256, torch.bfloat16, sampled=False)),
         partial(verify_chain, **chains(3, 3, 50257, torch.half), rule="block"),
         partial(verify_chain, **chains(5, 2, 32000), **mixed_filters(5)),
         partial(verify_tree, **trees(2, random_parents(9), 70000, torch.bfloat16), top_p=0.8),
     ]
-    # Successive steps differ, so a message left over from the one before would show.
-    faults, graphs = torch.zeros(len(calls), period, dtype=torch.int64), []
-    for call, own in zip(calls, faults, strict=True):
+    # Successive steps differ, so a message left over from the one before would show in the sums.
+    runs = []
+    for call in calls:
         wanted = torch.stack([call(offset=n).tokens for n in range(period)])
         assert len(wanted.unique(dim=0)) > 4
-        turn = torch.zeros(1, dtype=torch.int64)
+        sums, turn = torch.zeros_like(wanted), torch.zeros(1, dtype=torch.int64)
 
-        def step(call=call, own=own, wanted=wanted, turn=turn):
-            tokens = call(offset=turn[0], enable_pdl=True).tokens
-            own.index_add_(0, turn, (tokens != wanted.index_select(0, turn)).sum()[None])
+        def step(call=call, sums=sums, turn=turn):
+            sums.index_add_(0, turn, call(offset=turn[0], enable_pdl=True).tokens[None])
             turn.add_(1).bitwise_and_(period - 1)
 
-        graphs.append((capture(step)[0], torch.cuda.Stream(), step, turn))
+        runs.append((capture(step)[0], torch.cuda.Stream(), sums, wanted, turn))
+
+    def replay(run, count):
+        with torch.cuda.stream(run[1]):
+            for _ in range(count):
+                run[0].replay()
 
     def memory_after(count):
         torch.cuda.synchronize()
-        for _ in range(count // 10):
-            for graph, stream, *_ in graphs:
-                with torch.cuda.stream(stream):
-                    for _ in range(10):
-                        graph.replay()
+        list(pool.map(partial(replay, count=count), runs))
         torch.cuda.synchronize()
         resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
         return torch.cuda.mem_get_info()[0], resident_pages * os.sysconf("SC_PAGESIZE")
 
-    free, resident = memory_after(5000)
-    later_free, later_resident = memory_after(replays)
-    assert faults.count_nonzero() == 0
-    assert [turn.item() for *_, turn in graphs] == [(5000 + replays) % period] * len(calls)
+    with ThreadPoolExecutor(len(runs)) as pool:
+        free, resident = memory_after(warm_up)
+        later_free, later_resident = memory_after(replays)
+    for _, _, sums, wanted, _ in runs:
+        assert torch.equal(sums, wanted * ((warm_up + replays) // period))
     assert later_free >= free and later_resident - resident < 1 << 20

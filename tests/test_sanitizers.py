@@ -21,7 +21,9 @@ def sanitize(tool, *arguments):
         _kernels.kernels(module, torch.empty(0, device="cuda").device)
     # initcheck has to see what torch's kernels write.
     watched = [] if tool == "initcheck" else ["--kernel-name=kns=specdec"]
-    options = [f"--tool={tool}", "--show-backtrace=no", *watched]
+    options = [f"--tool={tool}", "--show-backtrace=no", "--print-limit=0", *watched]
+    if tool == "synccheck":
+        options.append("--num-cuda-barriers=64")
     done = subprocess.run(
         ["compute-sanitizer", *options, sys.executable, *arguments],
         env=environment(PYTORCH_NO_CUDA_MEMORY_CACHING=1),
@@ -35,8 +37,15 @@ def sanitize(tool, *arguments):
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
 def test_the_kernels_are_clean(tool):
-    output = sanitize(tool, ROOT / "tests/sanitizer_workload.py")
-    assert re.search(r"SUMMARY.*\b0 errors", output) and "Warning" not in output, output[:6000]
+    # synccheck 2025.3 itself faults on even a minimal kernel with an mbarrier in clusters of 16.
+    most_blocks = "8" if tool == "synccheck" else "0"
+    output = sanitize(tool, ROOT / "tests/sanitizer_workload.py", most_blocks)
+    if tool == "initcheck":  # torch's own topk does not pass
+        assert "specdec" not in output and "SUMMARY" in output, output.partition("specdec")[2][
+            :6000
+        ]
+    else:
+        assert re.search(r"SUMMARY.*\b0 errors", output) and "Warning" not in output, output[:6000]
 
 
 def test_a_planted_fault_is_seen():

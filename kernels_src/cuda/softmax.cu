@@ -34,12 +34,11 @@ SPECDEC_INLINE Summary fold_table(const Summary* table, int stripes, float scale
 struct Overlap {
   uint32_t rows_ahead;  // if not 0, a team starts the row that many further on towards the L2 cache
   uint32_t late_from;   // these rows start late, and so are read while the others are reduced
+  uint32_t late_by;     // cycles
 };
 
-// About the time that a row takes from its first load to its first store.
-SPECDEC_INLINE void start_late() {
-  constexpr uint32_t kCycles = 2000;
-  for (const uint32_t start = clock(); uint32_t(clock()) - start < kCycles;) {
+SPECDEC_INLINE void pause(uint32_t cycles) {
+  for (const uint32_t start = clock(); uint32_t(clock()) - start < cycles;) {
   }
 }
 
@@ -51,21 +50,24 @@ __global__ void __maxnreg__(56)
   const Team team;
   exchange.open(team);
   const int warp = warp_id(), tiles = tile_count(args.in.size), stripes = min(tiles, kWideStripes);
-  const int first_stripe = team.rank + team.size * warp;
   const int stripe_step = team.size * (blockDim.x / kLanes);
-  SoftmaxRow row(args, team.index);
+  // Rows of one tile get a warp each, and not a block.
+  const uint32_t index = stripes == 1 ? team.index * stripe_step + warp : team.index;
+  const int first_stripe = stripes == 1 ? 0 : team.rank + team.size * warp;
+  SoftmaxRow row(args, index);
   row.in.holds_probabilities = false;
   const Cell temperature_cell = args.temperature.at(row.temperature_at);
-  const uint32_t later = team.index + overlap.rows_ahead;
+  const uint32_t later = index + overlap.rows_ahead;
   Row ahead = row.in;
   ahead.data = overlap.rows_ahead && later < args.rows ? SoftmaxRow(args, later).in.data : nullptr;
   exchange.await_team(team);
   wait_for_inputs(temperature_cell.address, row.in.data, row.out, ahead.data);
   let_next_kernel_start();
+  if (index >= args.rows) return;
   if (first_stripe >= stripes) return exchange.leave(team);
   const Number stored_temperature = temperature_cell.load();
 
-  if (team.index >= overlap.late_from) start_late();
+  if (index >= overlap.late_from) pause(overlap.late_by);
 
   float values[kLaneSize], temperature, scale, held_max;
   int tile = first_stripe;
@@ -73,7 +75,8 @@ __global__ void __maxnreg__(56)
   for (Summary share{};;) {
     Tile logits;
     logits.load(row.in, tile);
-    if (ahead.data) prefetch_tile(ahead, tile);
+    // After our own loads, which it would hold up. Rows of fp32 gain nothing from it.
+    if ((Tile::kTwoFit || Tile::kAnyRow) && ahead.data) prefetch_tile(ahead, tile);
     const int stripe = tile % kWideStripes;
     const bool stripe_ends = tile + kWideStripes >= tiles;
     const int next = stripe_ends ? stripe + stripe_step : tile + kWideStripes;
@@ -123,6 +126,7 @@ __global__ void __maxnreg__(56)
 // A warp for each stripe, in small blocks, so that one block's loads overlap another's stores.
 Schedule choose_schedule(const SoftmaxArgs& args, const Capacity& capacity, Schedule s) {
   const int stripes = std::min(tile_count(args.in.size), kWideStripes);
+  if (stripes == 1) return {1, std::min(s.warps ? s.warps : 4, capacity.block_warps), 0};
   if (!s.blocks) {
     // If small blocks would crowd some processors, large ones may have one each.
     const int small = std::max(divide_up(stripes, 8), std::min<int64_t>(divide_up(stripes, 4), 8));
@@ -140,14 +144,16 @@ Schedule choose_schedule(const SoftmaxArgs& args, const Capacity& capacity, Sche
   return s;
 }
 
-Overlap choose_overlap(const SoftmaxArgs& args, const Capacity& capacity, const Schedule& s) {
+Overlap choose_overlap(const SoftmaxArgs& args, int64_t teams, const Capacity& capacity,
+                       const Schedule& s) {
   const int64_t resident = capacity.resident_teams(s.blocks, s.warps);
-  if (args.rows > resident) return {uint32_t(divide_up(resident, 2)), ~0u};
-  // With less than this, the late rows would only be waited for.
-  constexpr int64_t kBytesPerProcessor = 24 << 10;
-  const bool long_read =
-      args.rows * args.in.size * args.in.width() > capacity.processors * kBytesPerProcessor;
-  return {0, long_read ? uint32_t(divide_up(args.rows, 2)) : ~0u};
+  if (teams > resident) return {uint32_t(divide_up(resident * args.rows / teams, 2)), ~0u, 0};
+  // Memory gives a processor about 12 bytes a cycle. A short read has no time to spare, and the
+  // longest useful delay is about what a row takes from its first load to its first store.
+  const int64_t bytes = args.rows * args.in.size * args.in.width() / capacity.processors;
+  const int64_t cycles = std::min<int64_t>(bytes / 12 - 700, 2000);
+  return cycles > 0 ? Overlap{0, uint32_t(divide_up(args.rows, 2)), uint32_t(cycles)}
+                    : Overlap{0, ~0u, 0};
 }
 
 }  // namespace cuda
@@ -166,8 +172,9 @@ void run(const SoftmaxArgs& args, const Launch& launch) {
   const OnDevice on_device(launch.device);
   const Capacity capacity = kernel.capacity(launch.device);
   const Schedule s = choose_schedule(args, capacity, launch.schedule);
-  kernel.launch(launch, capacity, args.rows, s.blocks, s.warps, s.warps * kLanes * sizeof(float4),
-                args, choose_overlap(args, capacity, s));
+  const int64_t teams = args.in.size <= kTileSize ? divide_up(args.rows, s.warps) : args.rows;
+  kernel.launch(launch, capacity, teams, s.blocks, s.warps, s.warps * kLanes * sizeof(float4), args,
+                choose_overlap(args, teams, capacity, s));
 }
 
 }  // namespace specdec

@@ -42,8 +42,11 @@ SPECDEC_INLINE void let_next_kernel_start() {
   SPECDEC_FROM_SM90(asm volatile("griddepcontrol.launch_dependents;");)
 }
 
-// Like __syncthreads, but warps may reach it from different places in the code.
-SPECDEC_INLINE void block_sync() { asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory"); }
+// Like __syncthreads, but warps may reach it from different places in the code, which `bar.sync`
+// does not allow.
+SPECDEC_INLINE void block_sync() {
+  asm volatile("barrier.sync 1, %0;" ::"r"(blockDim.x) : "memory");
+}
 
 // Rounds of 16-byte messages between the blocks of a team. It lives in shared memory.
 //

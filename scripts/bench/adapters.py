@@ -50,7 +50,7 @@ def _rows(batch: int, dtype: torch.dtype = torch.float32, **more: Any) -> Argume
 
 
 def _filtered(batch: int, **more: Any) -> Arguments:
-    filters = {"top_k": h.full(batch, 50, torch.int32), "top_p": h.full(batch, 0.9)}
+    filters: Arguments = {"top_k": h.full(batch, 50, torch.int32), "top_p": h.full(batch, 0.9)}
     return _rows(batch, seed=1, offset=0, **filters, **more)
 
 

@@ -43,7 +43,8 @@ def _pool(p: Point) -> dict[str, torch.Tensor]:
     """The inputs of `p.batch` requests, of which each call takes some."""
     dtype = getattr(torch, p.dtype)
     if p.mode == "softmax":
-        return {"logits": ROWS[p.rows](p.batch, p.vocabulary).to(dtype)}
+        logits = ROWS[p.rows](p.batch, p.vocabulary)
+        return {"logits": logits.to(dtype), "out": torch.empty_like(logits)}
     mode = MODES[p.mode]
     target = ROWS[p.rows](p.batch * (p.drafts + 1), p.vocabulary).view(p.batch, p.drafts + 1, -1)
     draft = torch.randn_like(target[:, :-1]).mul_(p.noise).add_(target[:, :-1]).to(dtype)
@@ -61,7 +62,7 @@ def _pool(p: Point) -> dict[str, torch.Tensor]:
 
 def _call(name: str, inputs: dict[str, Any]) -> torch.Tensor:
     if name == "softmax":
-        return specdec_jit.softmax(inputs["logits"], h.TEMPERATURE, enable_pdl=True)
+        return specdec_jit.softmax(**inputs, temperature=h.TEMPERATURE, enable_pdl=True)
     mode = MODES[name]
     return specdec_jit.verify_chain(
         **inputs, top_k=mode.top_k, top_p=mode.top_p, rule=mode.rule, enable_pdl=True
