@@ -11,8 +11,7 @@ namespace specdec {
 //   Lanes                      what the walk runs on
 //   kTakesQ, kTakesFixed       whether calls may come with q, and without
 //   kTakesTrees, kTakesChains  likewise
-//   kFilters, kExtras          whether they may use filters, and extras; if not, kRule is their
-//   rule
+//   kFilters, kExtras          whether they may use those; without extras, kRule is their rule
 template <class Passes>
 class Laws {
  public:
