@@ -41,9 +41,8 @@ def test_the_kernels_are_clean(tool):
     most_blocks = "8" if tool == "synccheck" else "0"
     output = sanitize(tool, ROOT / "tests/sanitizer_workload.py", most_blocks)
     if tool == "initcheck":  # torch's own topk does not pass
-        assert "specdec" not in output and "SUMMARY" in output, output.partition("specdec")[2][
-            :6000
-        ]
+        _, ours, report = output.partition("specdec")
+        assert "SUMMARY" in output and not ours, report[:6000]
     else:
         assert re.search(r"SUMMARY.*\b0 errors", output) and "Warning" not in output, output[:6000]
 
