@@ -15,5 +15,5 @@ def test_examples_run_and_links_lead_somewhere(page):
         real_logits.models()  # skips where they cannot be downloaded
     for example in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
         exec(example, names)
-    links = re.findall(r"\]\(([\w/.]+\.md)", text)
+    links = re.findall(r"\]\(([\w/.]+\.(?:md|svg))", text)
     assert [link for link in links if not (page.parent / link).exists()] == []

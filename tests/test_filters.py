@@ -106,6 +106,22 @@ def test_the_law_on_a_wide_row(device, settings):
     assert not follows(tokens, (oracle.law(row, **settings) > 0).double())
 
 
+@given(
+    size=st.sampled_from([2, 300, 3000]),
+    spread=st.sampled_from([1e-30, 1.0, 1e6, 1e30]),
+    shift=st.sampled_from([0.0, 1e4, -1e9, -2e38]),
+    temperature=st.sampled_from([1e-30, 1.0, 1e6, 1e30]),
+    top_k=st.sampled_from([0, 2, 50]),
+    top_p=st.sampled_from([1.0, 0.0, 0.31, 0.93]),
+)
+def test_extreme_logits_and_temperatures(device, size, spread, shift, temperature, top_k, top_p):
+    row = torch.randn(size) * spread + shift
+    row[1::3] = torch.finfo(row.dtype).min
+    tokens = sample(row.expand(24, -1), temperature=temperature, top_k=top_k, top_p=top_p).long()
+    assert (tokens >= 0).all()
+    assert (oracle.law(row, temperature, top_k, top_p + 1e-4)[tokens] > 0).all()
+
+
 # Where a row's likely tokens lie decides how much a survey can tell about them.
 HEADS = {
     "apart": lambda: torch.arange(12) % 6 * 1024 + torch.arange(12) * 8,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import specdec_jit as s
-from specdec_jit.compat import flashinfer
+from specdec_jit.compat import flashinfer, sglang
 
 VOCABULARY, NODES, ROWS, STOPS = 2**22, 1024, 2**26, 1024
 
@@ -56,6 +56,12 @@ def test_a_limit_is_reached_and_not_passed(device, limit, call, words):
 def test_a_mask_too_large_to_allocate_is_refused_by_name(device):
     with pytest.raises(ValueError, match=r"parents.*1024"):
         s.tree_mask(ids(2**26))
+
+
+def test_more_nodes_than_int32_can_number(device):
+    nodes = ids(2**21, 1024)
+    with pytest.raises(ValueError, match="candidates has more nodes than int32"):
+        sglang.verify_tree_greedy(ids(2**31), nodes, ids(2**21), *[nodes] * 5)
 
 
 @pytest.mark.parametrize(
