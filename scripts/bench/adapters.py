@@ -16,6 +16,7 @@ from .chain_pipelines import DRAFTS, Chains, Mode, N, Pipelines, V
 
 Arguments = dict[str, Any]
 
+_SEEDED: Arguments = {"seed": 1, "offset": 0}
 _SGLANG, _TOKENSPEED = "sglang.kernels.ops.speculative", "tokenspeed_kernel.thirdparty.cuda"
 _HOMES = {
     "flashinfer": "flashinfer.sampling",
@@ -51,7 +52,7 @@ def _rows(batch: int, dtype: torch.dtype = torch.float32, **more: Any) -> Argume
 
 def _filtered(batch: int, **more: Any) -> Arguments:
     filters: Arguments = {"top_k": h.full(batch, 50, torch.int32), "top_p": h.full(batch, 0.9)}
-    return _rows(batch, seed=1, offset=0, **filters, **more)
+    return _rows(batch, **_SEEDED, **filters, **more)
 
 
 def _flashinfer_chain(batch: int) -> Arguments:
@@ -110,7 +111,6 @@ class Swap:
     variant: str = ""
 
 
-_SEEDED: Arguments = {"seed": 1, "offset": 0}
 _FILTER = "flashinfer.top_k_top_p_sampling_from_logits"
 _CHAIN = "tokenspeed.chain_speculative_sampling_target_only"
 SWAPS = [

@@ -28,14 +28,18 @@ HARD_ROWS: dict[str, Logits] = {
 }
 
 
+def pick_drafts(draft_logits: torch.Tensor, mode: Mode) -> torch.Tensor:
+    scores = draft_logits.float() / h.TEMPERATURE
+    if mode.sampled:
+        scores -= torch.empty_like(scores).exponential_().log_()
+    return scores.argmax(-1)
+
+
 def make(batch: int, mode: Mode, logits: Logits = h.model_like_logits) -> Chains:
     size = h.VOCABULARY
     target = logits(batch * (DRAFTS + 1), size).view(batch, DRAFTS + 1, size)
     draft = (target[:, :DRAFTS] + torch.randn(batch, DRAFTS, size, device=h.DEVICE)).bfloat16()
-    scores = draft.float() / h.TEMPERATURE
-    if mode.sampled:
-        scores -= torch.empty_like(scores).exponential_().log()
-    tokens = scores.argmax(-1)
+    tokens = pick_drafts(draft, mode)
     with_root = torch.cat([tokens[:, :1], tokens], 1)
     return Chains(
         target=target.bfloat16(),

@@ -14,7 +14,7 @@ import torch
 import specdec_jit
 
 from . import harness as h
-from .chains import HARD_ROWS, MODES
+from .chains import HARD_ROWS, MODES, pick_drafts
 
 LARGEST_BATCH = 2560
 Timed = tuple[Any, float, float]  # a value, its microseconds and its bytes
@@ -48,12 +48,9 @@ def _pool(p: Point) -> dict[str, torch.Tensor]:
     mode = MODES[p.mode]
     target = ROWS[p.rows](p.batch * (p.drafts + 1), p.vocabulary).view(p.batch, p.drafts + 1, -1)
     draft = torch.randn_like(target[:, :-1]).mul_(p.noise).add_(target[:, :-1]).to(dtype)
-    scores = draft.float() / h.TEMPERATURE
-    if mode.sampled:
-        scores -= torch.empty_like(scores).exponential_().log_()
     pool = {
         "target_logits": target.to(dtype),
-        "draft_tokens": scores.argmax(-1).int(),
+        "draft_tokens": pick_drafts(draft, mode).int(),
         "seed": torch.randint(1 << 62, (p.batch,), device=h.DEVICE),
         "temperature": h.full(p.batch, mode.temperature),
     }
