@@ -228,14 +228,14 @@ class Laws {
       const Verdict verdict = settled ? Verdict::kKept : screen.judge(logit);
       settled = verdict == Verdict::kKept;
       if (settled && !needs_cut) return;
-      if (turn == 0 && survey.draws && verdict == Verdict::kDropped) {
+      // On a row so flat that top-k keeps little of it, further draws would be dropped too.
+      const bool slow =
+          filters.top_k > 0 && (verdict == Verdict::kUnknown || filters.top_k < screen.mass);
+      if (turn == 0 && survey.draws && verdict == Verdict::kDropped && !slow) {
         opened.token = passes_.draw_spare(survey, opened.p_max, logit);
         logit = survey.p.logit(opened.token);
         continue;
       }
-      // On a row so flat that top-k keeps little of it, draws from above would be dropped too.
-      const bool slow =
-          filters.top_k > 0 && (verdict == Verdict::kUnknown || filters.top_k < screen.mass);
       const bool exact = settled || slow || !survey.draws || turn == kTurns;
       const Cut cut = exact ? CutFinder<Passes>(passes_, survey, screen).find()
                             : Cut{fmaxf(next_above(logit), screen.min_p_cut()), 0.f};
