@@ -26,6 +26,7 @@ from test_tree_step import extraction
 
 SCHEDULES = [(0, 0, 0), (1, 8, 3), (4, 2, 1), (16, 2, 2)]
 ROWS = [
+    (1027, torch.float16),
     (1031, torch.float32),
     (5003, torch.bfloat16),
     (9000, torch.float16),
@@ -59,7 +60,7 @@ for size, dtype in ROWS:
             draw_children(arguments["target_logits"], torch.arange(7).cuda(), 3, drafting="mixed")
 with torch.device("cuda"):
     softmax(torch.randn(5, 7))
-    softmax(torch.randn(400, 4096))  # in one wave, with late rows
+    softmax(torch.randn(400, 4096))  # in one staggered wave
     softmax(torch.randn(5000, 1032).half())  # in several
     parents = torch.tensor([[-1, 0, 0, 1, 77]])
     (

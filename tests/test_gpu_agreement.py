@@ -11,9 +11,11 @@ import oracle
 from helpers import (
     DRAFTINGS,
     DTYPES,
+    NAN,
     chains,
     each_tensor,
     fields,
+    misaligned,
     mixed_filters,
     pack,
     random_parents,
@@ -114,6 +116,30 @@ def test_softmax_on_every_schedule(cuda, size):
     for shape in itertools.product([1, 2, 3, 8, 16], [1, 5, 32]):
         with schedule(*shape):
             assert torch.equal(softmax(logits, temperature, True), expected), shape
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("fill", [NAN, 100.0])
+def test_rows_may_start_and_end_anywhere_in_a_vector(cuda, dtype, fill):
+    def results(p, q, drafts):
+        settings = {"seed": 3, "temperature": torch.arange(16) % 4 * 0.7}
+        verified = [
+            fields(verify_chain(p, drafts, given, top_k=top_k, **settings))
+            for given in (None, q, q.float())
+            for top_k in (0, 3)
+        ]
+        return verified, softmax(p[:, 0], 0.7).tolist()
+
+    for size in (*range(1, 18), *range(505, 521), *range(1016, 1034), 2047, 131073):
+        p, q = torch.randn(2, 16, 3, size).to(dtype)
+        p[..., -8:] += 5 + size // 30000  # so that the tokens at the edges are drawn
+        p[..., :8] += 5 + size // 30000
+        q, drafts = q[:, :2], p[:, :2].argmax(-1)
+        # Logits that are not adjacent are loaded one by one.
+        expected = results(*(torch.stack([x, x], -1)[..., 0] for x in (p, q)), drafts)
+        padding = 1 + size % 2  # an odd stride, so rows start at every place
+        ragged = [misaligned(x, shift, padding, fill) for x, shift in ((p, 0), (q, 1))]
+        assert ragged[0].stride(1) % 2 and results(*ragged, drafts) == expected, size
 
 
 @dataclasses.dataclass(frozen=True)

@@ -57,7 +57,7 @@ class AnyTile {
 
   SPECDEC_INLINE int first_place_of(float logit) const { return scan_for(*this, logit); }
 
-  SPECDEC_INLINE void settle(const Row& row) {
+  SPECDEC_INLINE void settle(const Row& row, int, int = 0) {
     if (row.dtype == Dtype::kBFloat16) widen<Dtype::kBFloat16>();
     if (row.dtype == Dtype::kFloat16) widen<Dtype::kFloat16>();
     if (row.holds_probabilities) {

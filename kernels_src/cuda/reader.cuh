@@ -107,11 +107,12 @@ class Reader {
   SPECDEC_INLINE void survey(Tile& tile) {
     const bool with_q = kWithQ && order().with_q;
     const char *p = order().p, *q = kWithQ ? order().q : nullptr;
+    const auto row_of = [&](Cursor c) { return kWithQ && c.in_q ? q_at(q) : p_at(p); };
     const float p_scale = order().p_scale;
     uint32_t mask = load_mask(first_stripe_);
     if (!kFilters && turn_ > 0) {  // with filters this costs more in registers than it gains
       const Cursor second = after({first_stripe_, 0}, with_q);
-      prefetch_tile(kWithQ && second.in_q ? q_at(q) : p_at(p), second.tile);
+      prefetch_tile(row_of(second), second.tile);
     }
     Boosts boosts{};
     if (order().draws) {
@@ -123,7 +124,7 @@ class Reader {
       const Cursor next = after(here, with_q);
       const bool last = next.tile == kPastTheEnd, in_q = kWithQ && here.in_q;
       const float scale = in_q ? order().q_scale : p_scale;
-      tile.settle(in_q ? q_at(q) : p_at(p));
+      tile.settle(row_of(here), here.tile);
       if (is_masked() && !in_q) tile.keep(places_allowed(mask));
       if (Traits::kDrawsChildren) tile.keep(places_without(order().without, here.tile));
       const float own_max = tile.max(), max = warp_max(own_max);
@@ -131,12 +132,12 @@ class Reader {
       Tile ahead;
       if constexpr (Tile::kTwoFit) {
         ahead = {};
-        if (!last) ahead.load(kWithQ && next.in_q ? q_at(q) : p_at(p), next.tile);
+        if (!last) ahead.load(row_of(next), next.tile);
       }
       const bool argmax = kExtras ? order().argmax : scale == 0.f;
       Summary part{max, 0.f, argmax ? first_token_at(tile, max, here.tile) : 0, own_max};
       if (scale > 0.f && !(kExtras && max == -INFINITY)) part.mass = weigh_tile(tile, max, scale);
-      if (!Tile::kTwoFit && !last) tile.load(kWithQ && next.in_q ? q_at(q) : p_at(p), next.tile);
+      if (!Tile::kTwoFit && !last) tile.load(row_of(next), next.tile);
       mask = load_mask(next.tile);
       share = here.starts_stripe() ? part : merge(share, part, scale);
       if (ends_stripe(next)) send<kFilters>(here, share, scale > 0.f, argmax, boosts);
@@ -179,10 +180,10 @@ class Reader {
       }
       const uint32_t mask = load_mask(tile);
       if (boost == 0.f) boost = o.noise.lane_boost(lane_id());
-      p_part.settle(p.row);
+      p_part.settle(p.row, tile, first);
       if (is_masked()) p_part.keep(places_allowed(mask) >> first);
       if constexpr (kWithQ) {
-        q_part.settle(q.row);
+        q_part.settle(q.row, tile, first);
         if (Traits::kTakesTrees && !o.without.is_empty()) {
           const uint32_t places = places_without(o.without, tile) >> first;
           p_part.keep(places), q_part.keep(places);
@@ -219,7 +220,7 @@ class Reader {
         Tile tile;
         tile.load(row, here.tile);
         const uint32_t mask = load_mask(here.tile);
-        tile.settle(row);
+        tile.settle(row, here.tile);
         if (is_masked()) tile.keep(places_allowed(mask));
         uint32_t places =
             fold_values<kLaneSize>([&](int i) { return tile[i] >= floor ? 1u << i : 0; },

@@ -33,8 +33,8 @@ SPECDEC_INLINE Summary fold_table(const Summary* table, int stripes, float scale
 // A row is not written until all of it has been read. These keep memory busy in between.
 struct Overlap {
   uint32_t rows_ahead;  // if not 0, a team starts the row that many further on towards the L2 cache
-  uint32_t late_from;   // these rows start late, and so are read while the others are reduced
-  uint32_t late_by;     // cycles
+  uint32_t first_wave;  // these teams would start in step, and all stop to reduce at once
+  float stagger;        // so each waits this many cycles longer than the one before
 };
 
 SPECDEC_INLINE void pause(uint32_t cycles) {
@@ -42,7 +42,7 @@ SPECDEC_INLINE void pause(uint32_t cycles) {
   }
 }
 
-template <class Tile>
+template <class Tile, bool kShifts>
 __global__ void __maxnreg__(56)
     softmax_kernel(const __grid_constant__ SoftmaxArgs args, Overlap overlap) {
   __shared__ Exchange<kWideStripes> exchange;
@@ -67,7 +67,7 @@ __global__ void __maxnreg__(56)
   if (first_stripe >= stripes) return exchange.leave(team);
   const Number stored_temperature = temperature_cell.load();
 
-  if (index >= overlap.late_from) pause(overlap.late_by);
+  if (team.index < overlap.first_wave) pause(team.index * overlap.stagger);
 
   float values[kLaneSize], temperature, scale, held_max;
   int tile = first_stripe;
@@ -83,7 +83,7 @@ __global__ void __maxnreg__(56)
     const bool last = stripe_ends && next >= stripes;
     temperature = stored_temperature.real();
     scale = scale_of(temperature);
-    logits.settle(row.in);
+    logits.settle(row.in, tile);
     const Summary part = weigh_into(values, logits, scale, tile);
     held_max = part.max;
     share = tile == stripe ? part : merge(share, part, scale);
@@ -98,17 +98,15 @@ __global__ void __maxnreg__(56)
 
   // Backwards, starting with the tile that is still in the registers.
   for (;;) {
-    if (scale > 0.f || !valid) {
-      const float factor = weight(held_max, whole.max, scale) * normaliser;
-#pragma unroll
-      for (float& value : values) value *= factor;
-    } else {
+    float factor = weight(held_max, whole.max, scale) * normaliser;
+    if (scale == 0.f && valid) {
+      factor = 1.f;
       const int distance = whole.index - token_at<kRun>(tile, lane_id(), 0);
 #pragma unroll
       for (int i = 0; i < kLaneSize; ++i) values[i] = distance == token_at<kRun>(0, 0, i);
     }
-    store_tile<Tile::kAnyRow>(values, row.out, args.out_dtype, args.in.size, tile,
-                              turntables + warp * kLanes);
+    store_tile<kShifts>(values, factor, row.out, args.out_dtype, args.in.size, tile,
+                        turntables + warp * kLanes);
     if (tile >= kWideStripes) {
       tile -= kWideStripes;
     } else if ((tile -= stripe_step) >= 0) {
@@ -118,7 +116,7 @@ __global__ void __maxnreg__(56)
     }
     Tile logits;
     logits.load(row.in, tile);
-    logits.settle(row.in);
+    logits.settle(row.in, tile);
     held_max = weigh_into(values, logits, scale, tile).max;
   }
 }
@@ -146,14 +144,15 @@ Schedule choose_schedule(const SoftmaxArgs& args, const Capacity& capacity, Sche
 
 Overlap choose_overlap(const SoftmaxArgs& args, int64_t teams, const Capacity& capacity,
                        const Schedule& s) {
-  const int64_t resident = capacity.resident_teams(s.blocks, s.warps);
-  if (teams > resident) return {uint32_t(divide_up(resident * args.rows / teams, 2)), ~0u, 0};
-  // Memory gives a processor about 12 bytes a cycle. A short read has no time to spare, and the
-  // longest useful delay is about what a row takes from its first load to its first store.
-  const int64_t bytes = args.rows * args.in.size * args.in.width() / capacity.processors;
-  const int64_t cycles = std::min<int64_t>(bytes / 12 - 700, 2000);
-  return cycles > 0 ? Overlap{0, uint32_t(divide_up(args.rows, 2)), uint32_t(cycles)}
-                    : Overlap{0, ~0u, 0};
+  const int64_t wave = std::min(teams, capacity.resident_teams(s.blocks, s.warps));
+  const int64_t rows = wave * args.rows / teams;
+  // Memory gives a processor about 12 bytes a cycle. The wave's starts are spread over the time
+  // that its bytes take, less what one row needs from its first load to its last store, up to a
+  // limit.
+  const int64_t bytes = rows * args.in.size * (args.in.width() + width_of(args.out_dtype));
+  const int64_t cycles = std::clamp<int64_t>(bytes / capacity.processors / 12 - 3200, 0, 5000);
+  return {uint32_t(teams > wave ? divide_up(rows, 2) : 0), uint32_t(cycles > 0 ? wave : 0),
+          float(cycles) / wave};
 }
 
 }  // namespace cuda
@@ -162,13 +161,15 @@ void run(const SoftmaxArgs& args, const Launch& launch) {
   using namespace cuda;
   static Kernel<SoftmaxArgs, Overlap> kernels[] = {
       // by `Packing`
-      Kernel(softmax_kernel<AnyTile<kRun>>),
-      Kernel(softmax_kernel<PackedTile<Dtype::kBFloat16, kRun>>),
-      Kernel(softmax_kernel<PackedTile<Dtype::kFloat16, kRun>>),
-      Kernel(softmax_kernel<PackedTile<Dtype::kFloat32, kRun>>)};
+      Kernel(softmax_kernel<AnyTile<kRun>, true>),
+      Kernel(softmax_kernel<PackedTile<Dtype::kBFloat16, false, kRun>, false>),
+      Kernel(softmax_kernel<PackedTile<Dtype::kFloat16, false, kRun>, false>),
+      Kernel(softmax_kernel<PackedTile<Dtype::kBFloat16, true, kRun>, true>),
+      Kernel(softmax_kernel<PackedTile<Dtype::kFloat16, true, kRun>, true>),
+      Kernel(softmax_kernel<PackedTile<Dtype::kFloat32, false, kRun>, false>)};
   int64_t strides = 0;
   for (const SoftmaxArgs::Axis& axis : args.axes) strides |= axis.in_stride;
-  auto& kernel = kernels[int(packing_of(args.in, strides))];
+  auto& kernel = kernels[int(packing_of(args.in, is_ragged(args.in, strides)))];
   const OnDevice on_device(launch.device);
   const Capacity capacity = kernel.capacity(launch.device);
   const Schedule s = choose_schedule(args, capacity, launch.schedule);

@@ -20,44 +20,58 @@ SPECDEC_INLINE uint32_t pack_pair(Dtype dtype, float low, float high) {
 
 // A whole tile of fp32 whose first aligned vector starts at token `kSkip`. Each lane stores the
 // rest of its run with the start of the next lane's, and the tile's two ends go one by one.
-template <int kSkip>
-SPECDEC_INLINE void store_shifted(const float (&values)[kLaneSize], float* own) {
+// With `kShifts`, the lanes before a 128-byte line starts are a run ahead, so stores fill lines.
+// Multiplying only now spares registers: it moves each value to where its store needs it.
+template <int kSkip, bool kShifts>
+SPECDEC_INLINE void store_shifted(const float (&values)[kLaneSize], float factor, float* start) {
+  const int lane = lane_id();
+  const bool ahead = !kShifts || lane < -reinterpret_cast<uintptr_t>(start + kSkip) / 16 % 8;
+  float4 before{};
 #pragma unroll
   for (int run = 0; run < kLaneSize; run += kRun) {
     const bool last = run + kRun == kLaneSize;
     float v[kRun];
 #pragma unroll
-    for (int i = 0; i < kRun - kSkip; ++i) v[i] = values[run + kSkip + i];
+    for (int i = 0; i < kRun - kSkip; ++i) v[i] = values[run + kSkip + i] * factor;
 #pragma unroll
     for (int i = 0; i < kSkip; ++i) {
-      if (run == 0 && lane_id() == 0) own[i] = values[i];
+      if (run == 0 && lane == 0) start[i] = values[i] * factor;
       const float passed =
-          !last && lane_id() == 0 ? values[(run + kRun + i) % kLaneSize] : values[run + i];
-      v[kRun - kSkip + i] = __shfl_sync(kAllLanes, passed, lane_id() + 1);
+          !last && lane == 0 ? values[(run + kRun + i) % kLaneSize] : values[run + i];
+      v[kRun - kSkip + i] = __shfl_sync(kAllLanes, passed, lane + 1) * factor;
     }
-    float* at = own + run * kLanes + kSkip;
-    if (kSkip > 0 && last && lane_id() == kLanes - 1) {
+    const float4 now = make_float4(v[0], v[1], v[2], v[3]);
+    float4* at = reinterpret_cast<float4*>(start + kSkip + run * kLanes) + lane;
+    if (ahead || run > 0) __stcs(ahead ? at : at - kLanes, ahead ? now : before);
+    before = now;
+    if (ahead || !last) continue;
+    if (kSkip > 0 && lane == kLanes - 1) {
 #pragma unroll
-      for (int i = 0; i < kRun - kSkip; ++i) at[i] = v[i];
+      for (int i = 0; i < kRun - kSkip; ++i) reinterpret_cast<float*>(at)[i] = v[i];
     } else {
-      __stcs(reinterpret_cast<float4*>(at), make_float4(v[0], v[1], v[2], v[3]));
+      __stcs(at, now);
     }
   }
 }
 
-// `turntable` is the warp's own. Tiles that cannot take vectors pass through it, so that adjacent
-// lanes still write adjacent tokens. Only a kernel for any row has registers to spare for shifts.
+// Stores `values` times `factor`. `turntable` is the warp's own. Tiles that cannot take vectors
+// pass through it, so that adjacent lanes still write adjacent tokens. Shifts cost time, so the
+// kernels for aligned rows go without.
 template <bool kShifts>
-SPECDEC_INLINE void store_tile(const float (&values)[kLaneSize], char* out, Dtype dtype, int size,
-                               int tile, float4* turntable) {
+SPECDEC_INLINE void store_tile(float (&values)[kLaneSize], float factor, char* out, Dtype dtype,
+                               int size, int tile, float4* turntable) {
   if (dtype == Dtype::kFloat32 && (tile + 1) * kTileSize <= size) {
-    float* own = reinterpret_cast<float*>(out) + token_at<kRun>(tile, lane_id(), 0);
+    float* start = reinterpret_cast<float*>(out) + tile * kTileSize;
     const uint32_t skip = -reinterpret_cast<uintptr_t>(out) / sizeof(float) % kRun;
-    if (skip == 0) return store_shifted<0>(values, own);
-    if (kShifts && skip == 1) return store_shifted<1>(values, own);
-    if (kShifts && skip == 2) return store_shifted<2>(values, own);
-    if (kShifts) return store_shifted<3>(values, own);
+    if (skip == 0) return store_shifted<0, kShifts>(values, factor, start);
+    if constexpr (kShifts) {
+      if (skip == 1) return store_shifted<1, true>(values, factor, start);
+      if (skip == 2) return store_shifted<2, true>(values, factor, start);
+      return store_shifted<3, true>(values, factor, start);
+    }
   }
+#pragma unroll
+  for (float& value : values) value *= factor;
   constexpr int kSpan = kRun * kLanes;
   const bool vectors = size % kRun == 0 && reinterpret_cast<uintptr_t>(out) % 16 == 0;
   const int first = tile * kTileSize + lane_id() * (vectors ? kRun : 1), left = size - first;

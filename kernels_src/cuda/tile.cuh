@@ -1,6 +1,6 @@
 // A lane's share of a tile, in registers. This kind and that of cuda/any_tile.cuh agree on:
 //   load(row, tile, first_place)  starts the loads of kCount places, without waiting for them
-//   settle(row)                   comes before any use
+//   settle(the same)              comes before any use
 //   keep(places)                  makes the places without a bit impossible
 //   [place], at(place), max()     the logits; only `at` takes a place that is not a constant
 //   first_place_of(logit)         or kCount and up if there is none
@@ -8,7 +8,7 @@
 
 #include <type_traits>
 
-#include "cuda/warp.cuh"
+#include "cuda/ragged.cuh"
 #include "rules/pass.h"
 
 namespace specdec::cuda {
@@ -101,29 +101,35 @@ SPECDEC_INLINE int scan_for(const Tile& tile, float logit) {
   return min(min(places[0], places[1]), min(places[2], places[3]));
 }
 
-// For aligned logits of one dtype, the usual case. 16-bit ones stay packed, so two tiles fit.
-template <Dtype kDtype, int kRun = kRunSize, int kPlaces = kLaneSize>
+// For adjacent logits of one dtype, the usual case. 16-bit ones stay packed, so two tiles fit, and
+// only their rows may be ragged.
+template <Dtype kDtype, bool kRagged, int kRun = kRunSize>
 class PackedTile {
  public:
   static constexpr bool kTwoFit = kDtype != Dtype::kFloat32, kAnyRow = false;
-  using Half = PackedTile<kDtype, kRun, kTwoFit ? kLaneSize : kLaneSize / 2>;  // what fits twice
-  static constexpr int kCount = kPlaces;
+  static_assert(kTwoFit || !kRagged);
+  using Half = PackedTile;  // what fits twice
+  static constexpr int kCount = kLaneSize;
 
-  SPECDEC_INLINE void load(const Row& row, int tile, int first_place = 0) {
+  SPECDEC_INLINE void load(Row row, int tile, int first_place = 0) {
+    if constexpr (kRagged) {
+      const Ragged<kRun> ragged(row, tile, blank());
+      edge_ = ragged.load_edge(), row = ragged.whole_vectors();
+    }
     using Stored = std::conditional_t<kTwoFit, uint16_t, uint32_t>;
-    const uint32_t blank = Row{nullptr, 0, 0, kDtype, false}.blank() * (kTwoFit ? 0x10001u : 1u);
-    load_vectors<Stored, kRun, kCount>(words_, row, tile, first_place, blank);
+    load_vectors<Stored, kRun, kCount>(words_, row, tile, first_place, blank());
   }
 
-  SPECDEC_INLINE void settle(const Row&) {}
+  SPECDEC_INLINE void settle(const Row& row, int tile, int = 0) {
+    if constexpr (kRagged) Ragged<kRun>(row, tile, blank()).settle(words_, edge_);
+  }
 
   SPECDEC_INLINE void keep(uint32_t places) {
     static_assert(kTwoFit);
-    const uint32_t blank = Row{nullptr, 0, 0, kDtype, false}.blank();
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
-      if (!(places >> 2 * i & 1)) words_[i] = __byte_perm(words_[i], blank, 0x3254);
-      if (!(places >> 2 * i & 2)) words_[i] = __byte_perm(words_[i], blank, 0x5410);
+      if (!(places >> 2 * i & 1)) words_[i] = __byte_perm(words_[i], blank(), 0x3254);
+      if (!(places >> 2 * i & 2)) words_[i] = __byte_perm(words_[i], blank(), 0x5410);
     }
   }
 
@@ -168,6 +174,11 @@ class PackedTile {
   }
 
  private:
+  // A word of impossible logits.
+  SPECDEC_INLINE static uint32_t blank() {
+    return Row{nullptr, 0, 0, kDtype, false}.blank() * (kTwoFit ? 0x10001u : 1u);
+  }
+
   SPECDEC_INLINE static uint32_t equal_halves(uint32_t a, uint32_t b) {
     uint32_t mask;
     if constexpr (kDtype == Dtype::kBFloat16) {
@@ -188,22 +199,24 @@ class PackedTile {
     return larger;
   }
 
-  uint32_t words_[kTwoFit ? kCount / 2 : kCount];
+  uint32_t words_[kTwoFit ? kCount / 2 : kCount], edge_;
 };
 
 // Which kind of tile a launch uses.
-enum class Packing : int { kNone, kBFloat16, kFloat16, kFloat32 };
+enum class Packing : int { kNone, kBFloat16, kFloat16, kRaggedBFloat16, kRaggedFloat16, kFloat32 };
 
-// `strides` is all the strides between rows, or-ed together.
-inline Packing packing_of(const Row& first, int64_t strides) {
-  const bool aligned = (reinterpret_cast<uintptr_t>(first.data) | strides) % 16 == 0;
-  if (!aligned || first.step != first.width() || first.size % kRunSize ||
-      first.holds_probabilities) {
-    return Packing::kNone;
-  }
-  return first.dtype == Dtype::kBFloat16  ? Packing::kBFloat16
-         : first.dtype == Dtype::kFloat16 ? Packing::kFloat16
-                                          : Packing::kFloat32;
+// Whether some row does not start, or does not end, with a whole vector. `strides` is all the
+// strides between rows, or-ed together.
+inline bool is_ragged(const Row& first, int64_t strides) {
+  return (reinterpret_cast<uintptr_t>(first.data) | strides | first.size * first.width()) % 16;
+}
+
+inline Packing packing_of(const Row& first, bool ragged) {
+  if (first.step != first.width() || first.holds_probabilities) return Packing::kNone;
+  if (first.dtype == Dtype::kBFloat16)
+    return ragged ? Packing::kRaggedBFloat16 : Packing::kBFloat16;
+  if (first.dtype == Dtype::kFloat16) return ragged ? Packing::kRaggedFloat16 : Packing::kFloat16;
+  return ragged ? Packing::kNone : Packing::kFloat32;
 }
 
 // Starts a tile on its way into the L2 cache.

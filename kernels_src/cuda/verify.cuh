@@ -90,8 +90,10 @@ __global__ void __maxnreg__(Traits::kRegisters)
       }
       reader.serve(home_row);
     };
-    if (packing == Packing::kBFloat16) return serve(PackedTile<Dtype::kBFloat16>());
-    if (packing == Packing::kFloat16) return serve(PackedTile<Dtype::kFloat16>());
+    if (packing == Packing::kBFloat16) return serve(PackedTile<Dtype::kBFloat16, false>());
+    if (packing == Packing::kFloat16) return serve(PackedTile<Dtype::kFloat16, false>());
+    if (packing == Packing::kRaggedBFloat16) return serve(PackedTile<Dtype::kBFloat16, true>());
+    if (packing == Packing::kRaggedFloat16) return serve(PackedTile<Dtype::kFloat16, true>());
     return serve(AnyTile<>());
   }
 

@@ -16,7 +16,7 @@ namespace specdec::cuda {
 
 class Workspaces {
  public:
-  static constexpr size_t kBytes = 128 << 10;
+  static constexpr size_t kBytes = 256 << 10;
 
   // For the current device, whose number is `device`.
   static void* get(int device, cudaStream_t stream) {
@@ -60,7 +60,7 @@ class Workspaces {
   // The zeros are written on a stream of our own, so a capture records nothing and no work of the
   // caller's is waited for.
   void grow(int device) {
-    constexpr int kCount = 16;
+    constexpr int kCount = 8;
     const OutsideCapture outside;
     char* memory;
     cudaStream_t stream;

@@ -26,6 +26,8 @@ SPECDEC_ANYWHERE int stripe_count(int size) { return lesser(tile_count(size), kS
 
 enum class Dtype : uint8_t { kFloat32, kFloat16, kBFloat16 };
 
+SPECDEC_ANYWHERE int width_of(Dtype dtype) { return dtype == Dtype::kFloat32 ? 4 : 2; }
+
 struct Row {
   const char* data;
   int64_t step;  // bytes from one token to the next
@@ -33,7 +35,7 @@ struct Row {
   Dtype dtype;
   bool holds_probabilities;  // they are read as their base-2 logarithms, and so become logits
 
-  SPECDEC_ANYWHERE int width() const { return dtype == Dtype::kFloat32 ? 4 : 2; }
+  SPECDEC_ANYWHERE int width() const { return width_of(dtype); }
 
   // The stored form of "impossible", which stands in for tokens past the end.
   SPECDEC_INLINE uint32_t blank() const {
