@@ -84,10 +84,11 @@ def measure(p: Point, pooled: int = 0) -> tuple[float, float]:
 
 
 def _series() -> Iterator[tuple[Point, str, list[Any]]]:
-    """A starting point, the field that varies, and its values."""
+    """A starting point, a name that ends in the field that varies, and its values."""
     ladder = sorted({round(LARGEST_BATCH ** (step / 100)) for step in range(101)})
     sizes = [32000, 32001, 50256, 50257, 65536, 100352, 128256, 128257, 131072, 131080]
     sizes += [151936, 200064, 200067, 262143, 262144]
+    drafts = [1, 2, 3, 4, 6, 8, 12, 16]
     for mode in ("softmax", *MODES):
         yield Point(mode, 1), "batch", ladder
         for batch in (1, 8, 64):
@@ -96,7 +97,8 @@ def _series() -> Iterator[tuple[Point, str, list[Any]]]:
             yield start, "dtype", ["bfloat16", "float16", "float32"]
             yield start, "rows", list(ROWS)
             if mode != "softmax":
-                yield start, "drafts", [1, 2, 3, 4, 6, 8, 12, 16]
+                yield start, "drafts", drafts
+                yield replace(start, rows="peaked", noise=0.0), "good drafts", drafts
                 yield replace(start, rows="peaked"), "noise", [1000.0, 60.0, 20.0, 6.0, 0.0]
     for mode in ("softmax", "temp"):
         yield Point(mode, 1), "every batch", list(range(1, LARGEST_BATCH + 1))
@@ -110,7 +112,7 @@ def steepest(points: list[Timed]) -> tuple[float, Timed, Timed]:
 def report(only: str, path: Path | None) -> None:
     figures = {}
     for start, varied, values in _series():
-        field = varied.removeprefix("every ")
+        field = varied.split()[-1]
         name = f"{start.mode} by {varied}" + ("" if field == "batch" else f" B={start.batch}")
         if not re.search(only, name):
             continue
