@@ -16,15 +16,19 @@ if not SOURCES.is_dir():
 
 
 def _module(name: str, cpu: str, *cuda: str) -> Module:
-    exports = f"ffi/{name}.cc"
+    exports = f"ffi/{name.removesuffix('_q')}.cc"
     return Module(
         name, SOURCES, (exports, f"cpu/{cpu}.cc"), (exports, *(f"cuda/{u}.cu" for u in cuda))
     )
 
 
+# A "_q" module has the same exports, for calls with a draft distribution. A drafter needs only one
+# of the two, and so waits for half the compile.
 MODULES = {
-    "chain": _module("chain", "verify", "chain", "chain_extras", "chain_extras_q"),
-    "tree": _module("tree", "verify", "tree", "tree_q"),
+    "chain": _module("chain", "verify", "chain", "chain_extras"),
+    "chain_q": _module("chain_q", "verify", "chain_q", "chain_q_filters"),
+    "tree": _module("tree", "verify", "tree", "tree_extras"),
+    "tree_q": _module("tree_q", "verify", "tree_q"),
     "children": _module("children", "verify", "children"),
     "given": _module("given", "given", "given"),
     "steps": _module("steps", "steps", "steps"),

@@ -197,7 +197,8 @@ def run_verification(
     expect_main("target_logits", logits)
     if rule not in _RULES:
         raise ValueError(f"rule must be one of {_RULES}, got {rule!r}")
-    if rule == "typical" and (draft_logits is not None or draft_probs is not None):
+    with_q = draft_logits is not None or draft_probs is not None
+    if rule == "typical" and with_q:
         raise ValueError('rule="typical" takes neither draft_logits nor draft_probs')
     if out is None:
         cuts = stop_tokens is not None or max_tokens is not None
@@ -217,7 +218,8 @@ def run_verification(
         None if max_tokens is None else as_int64("max_tokens", max_tokens),
         bool(logprobs), *written, bool(enable_pdl),
     )  # fmt: skip
-    launch("tree" if tree else "chain", function, values, written)
+    module = "tree" if tree else "chain"
+    launch(module + "_q" if with_q else module, function, values, written)
     return out
 
 

@@ -84,6 +84,19 @@ def test_a_request_without_drafts_is_plain_sampling(device):
     assert torch.equal(verify_chain(**arguments).tokens[:, 0], plain)
 
 
+@pytest.mark.parametrize("rule", ["token", "block"])
+@pytest.mark.parametrize("logprobs", [False, True])
+@pytest.mark.parametrize("top_k", [0, 5])
+def test_a_draft_distribution_may_have_no_rows(device, rule, logprobs, top_k):
+    arguments = chains(32, 0, 3001, torch.bfloat16, sampled=False)
+    target, no_tokens = arguments["target_logits"], arguments["draft_tokens"]
+    settings = {"seed": arguments["seed"], "top_k": top_k, "temperature": 3.0}
+    for q in target[:, :0], target.new_empty(32, 0, 3001):
+        result = verify_chain(target, no_tokens, q, rule=rule, logprobs=logprobs, **settings)
+        assert torch.equal(result.tokens[:, 0], sample(target[:, 0], **settings))
+        assert not result.status.any()
+
+
 def test_a_greedy_drafter_counts_as_fixed(device):
     arguments = chains(32, 3, 100)
     fixed = verify_chain(**arguments | {"draft_logits": None})

@@ -2,7 +2,6 @@
 
 namespace specdec::cuda {
 
-template void launch_verify<kUsesFilters>(const VerifyArgs&, const Launch&);
 template void launch_verify<kUsesExtras>(const VerifyArgs&, const Launch&);
 
 }  // namespace specdec::cuda

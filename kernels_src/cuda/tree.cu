@@ -1,10 +1,17 @@
+// Trees of fixed drafts.
+
 #include "cuda/verify_launch.cuh"
 
 namespace specdec {
+namespace cuda {
+
+// It has a translation unit of its own, so that two cores share the compile.
+extern template void launch_verify<kUsesTrees | kUsesExtras>(const VerifyArgs&, const Launch&);
+
+}  // namespace cuda
 
 void run(const VerifyArgs& args, const Launch& launch) {
   using namespace cuda;
-  if (args.draft.first.data) return launch_verify<kUsesTrees | kUsesQ | kUsesExtras>(args, launch);
   if (args.has_extras) return launch_verify<kUsesTrees | kUsesExtras>(args, launch);
   if (args.has_filters) return launch_verify<kUsesTrees | kUsesFilters>(args, launch);
   launch_verify<kUsesTrees>(args, launch);

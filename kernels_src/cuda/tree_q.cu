@@ -1,7 +1,12 @@
+// Trees of sampled drafts.
+
 #include "cuda/verify_launch.cuh"
 
-namespace specdec::cuda {
+namespace specdec {
 
-template void launch_verify<kUsesTrees | kUsesQ | kUsesExtras>(const VerifyArgs&, const Launch&);
+void run(const VerifyArgs& args, const Launch& launch) {
+  using namespace cuda;
+  launch_verify<kUsesTrees | kUsesQ | kUsesExtras>(args, launch);
+}
 
-}  // namespace specdec::cuda
+}  // namespace specdec

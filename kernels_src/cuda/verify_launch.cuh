@@ -119,12 +119,4 @@ void launch_verify(const VerifyArgs& args, const Launch& launch) {
                 static_cast<Mailbox*>(workspace));
 }
 
-// The larger kernels are in translation units of their own, so that they compile side by side.
-extern template void launch_verify<kUsesFilters>(const VerifyArgs&, const Launch&);
-extern template void launch_verify<kUsesQ | kUsesFilters>(const VerifyArgs&, const Launch&);
-extern template void launch_verify<kUsesExtras>(const VerifyArgs&, const Launch&);
-extern template void launch_verify<kUsesQ | kUsesExtras>(const VerifyArgs&, const Launch&);
-extern template void launch_verify<kUsesTrees | kUsesQ | kUsesExtras>(const VerifyArgs&,
-                                                                      const Launch&);
-
 }  // namespace specdec::cuda

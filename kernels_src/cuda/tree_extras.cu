@@ -1,0 +1,7 @@
+#include "cuda/verify_launch.cuh"
+
+namespace specdec::cuda {
+
+template void launch_verify<kUsesTrees | kUsesExtras>(const VerifyArgs&, const Launch&);
+
+}  // namespace specdec::cuda
