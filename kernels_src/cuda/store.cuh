@@ -95,6 +95,7 @@ SPECDEC_INLINE void store_tile(float (&values)[kLaneSize], float factor, char* o
     });
   } else {
     for_runs([&](int at, float4 v) {
+      if (tile * kTileSize + at >= size) return;
       turntable[lane_id()] = v;
       __syncwarp();
 #pragma unroll

@@ -43,7 +43,8 @@ struct Crowding {
 
 inline Crowding choose_crowding(const VerifyArgs& args, int teams, bool filters, bool block) {
   // With nothing to do but read, fewer warps keep memory as busy on wider logits.
-  if (args.nodes == 1) return {filters ? 100 : 50 * args.target.first.width(), 8};
+  if (args.nodes == 1 && !filters) return {50 * args.target.first.width(), 16};
+  if (args.nodes == 1) return {100, 8};
   // After its scouts, the block rule's walker has several residuals to sum in turn.
   if (teams > 1) return {100, block ? 2 : 8};
   // Walks that end early make room for others, and the last ones of a batch go on alone, so each
@@ -80,7 +81,8 @@ inline Schedule choose_team(int64_t teams, Crowding crowding, int stripes, bool 
 
 inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity, bool filters,
                                 Schedule forced) {
-  const bool block = args.draft.first.data && args.rule == Rule::kBlock;
+  // On a chain, the block rule has to open every node.
+  const bool block = args.draft.first.data && args.rule == Rule::kBlock && !args.parents.data;
   const int teams = args.children  ? args.nodes
                     : forced.teams ? std::min(forced.teams, args.nodes)
                                    : choose_teams(args, capacity, filters, block);
