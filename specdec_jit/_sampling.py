@@ -126,7 +126,8 @@ def settings_of(
 ) -> Bound:
     """Return the settings of a call, which has either a `Sampling` or keywords."""
     if sampling is None:
-        settings = Settings(
+        passed = (
+            None,
             None if temperature is UNSET_ONE else temperature,
             None if top_k is UNSET_INT else as_int64("top_k", top_k),
             None if top_p is UNSET_ONE else top_p,
@@ -135,8 +136,9 @@ def settings_of(
             None if offset is None else as_int64("offset", offset),
             stop_tokens,
             None if max_tokens is None else as_int64("max_tokens", max_tokens),
+            None,
         )
-        return unbound(settings)
+        return tuple.__new__(Settings, passed[1:]), passed  # half the time of `unbound`
     if not isinstance(sampling, Sampling):
         raise TypeError(f"sampling must be a specdec_jit.Sampling, got {type(sampling).__name__}")
     if (

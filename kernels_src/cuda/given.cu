@@ -72,20 +72,20 @@ void run(const GivenArgs& args, const Launch& launch) {
                                         Kernel(given_kernel<Given::kTarget>),
                                         Kernel(given_kernel<Given::kBoth>)};
   static Kernel short_chain(short_chain_kernel);
-  const OnDevice on_device(launch.device);
+  Stream stream(launch);
   if (args.given == Given::kPicks && !args.first_child.data && args.max_depth < kLanes) {
-    const Capacity capacity = short_chain.capacity(launch.device);
-    return short_chain.launch(launch, capacity, args.requests, 1, 1, 0, args);
+    const Capacity capacity = short_chain.capacity(stream);
+    return short_chain.launch(stream, capacity, args.requests, 1, 1, 0, args);
   }
   auto& kernel = kernels[int(args.given)];
-  const Capacity capacity = kernel.capacity(launch.device);
+  const Capacity capacity = kernel.capacity(stream);
   // A warp for each part of the row, or half as many, so that two requests share a processor and
   // one reads while the other walks.
   const int most = args.requests > capacity.processors ? Parts::kCount / 2 : Parts::kCount;
   const int64_t useful =
       args.given == Given::kPicks ? divide_up(args.nodes, kLanes) : tile_count(args.token_limit);
   const int warps = launch.schedule.warps ? launch.schedule.warps : std::min<int>(useful, most);
-  kernel.launch(launch, capacity, args.requests, 1, std::min(warps, capacity.block_warps),
+  kernel.launch(stream, capacity, args.requests, 1, std::min(warps, capacity.block_warps),
                 GivenScratch::bytes(args.nodes), args);
 }
 

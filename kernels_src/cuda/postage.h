@@ -75,17 +75,18 @@ class RunCounters {
 };
 
 // The result has no scouts if graphs hold all the counters.
-inline Postage postage_for(const Launch& launch, int64_t requests, int scouts) {
+inline Postage postage_for(Stream& stream, int64_t requests, int scouts) {
   // A poll is a trip to the L2 cache, so these take about 100 us.
   constexpr int kPolls = 512;
   static std::atomic<uint32_t> next_mailbox{0};
   static std::atomic<uint64_t> next_serial{kRunStep};  // unused mailboxes have the tag 0
   if (scouts == 0) return {};
-  const cudaGraph_t graph = graph_in_capture(launch);
+  const cudaGraph_t graph = stream.graph_in_capture();
   const std::optional<uint32_t> counter = graph ? RunCounters::lend_to(graph) : 0;
   if (!counter) return {};
-  return {scouts, launch.schedule.polls ? launch.schedule.polls : kPolls,
-          next_mailbox.fetch_add(requests * scouts), *counter, next_serial.fetch_add(kRunStep)};
+  const int forced_polls = stream.launch.schedule.polls;
+  return {scouts, forced_polls ? forced_polls : kPolls, next_mailbox.fetch_add(requests * scouts),
+          *counter, next_serial.fetch_add(kRunStep)};
 }
 
 }  // namespace specdec::cuda

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -26,18 +27,43 @@ inline void check(cudaError_t error, const char* doing) {
   throw std::runtime_error(text);
 }
 
-class OnDevice {
+// Where a launch goes. Its device is the current one for as long as this lives.
+class Stream {
  public:
-  explicit OnDevice(int device) : device_(device) {
+  explicit Stream(const Launch& launch) : launch(launch) {
     check(cudaGetDevice(&before_), "finding the current device");
-    if (before_ != device_) check(cudaSetDevice(device_), "selecting the tensors' device");
+    if (before_ != launch.device)
+      check(cudaSetDevice(launch.device), "selecting the tensors' device");
   }
-  ~OnDevice() {
-    if (before_ != device_) cudaSetDevice(before_);
+  ~Stream() {
+    if (before_ != launch.device) cudaSetDevice(before_);
+  }
+
+  const Launch& launch;
+
+  cudaStream_t handle() const { return static_cast<cudaStream_t>(launch.stream); }
+
+  // The graph that the launch would be recorded in, or null if it would run.
+  cudaGraph_t graph_in_capture() {
+    if (!graph_) graph_ = ask_about_capture();
+    return *graph_;
   }
 
  private:
-  int device_, before_ = 0;
+  cudaGraph_t ask_about_capture() const {
+    if (!handle()) return nullptr;  // the default stream cannot be captured
+    cudaStreamCaptureStatus status;
+    cudaGraph_t graph = nullptr;
+    check(cudaStreamGetCaptureInfo(handle(), &status, nullptr, &graph),
+          "asking about graph capture");
+    if (status == cudaStreamCaptureStatusInvalidated) {
+      check(cudaErrorStreamCaptureInvalidated, "capturing a launch");
+    }
+    return status == cudaStreamCaptureStatusActive ? graph : nullptr;
+  }
+
+  int before_ = 0;
+  std::optional<cudaGraph_t> graph_;
 };
 
 // Permits set-up calls that are not stream work while some stream is being captured.
@@ -49,20 +75,6 @@ class OutsideCapture {
  private:
   cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
 };
-
-// The graph that a launch would be recorded in, or null if it would run.
-inline cudaGraph_t graph_in_capture(const Launch& launch) {
-  if (!launch.stream) return nullptr;  // the default stream cannot be captured
-  cudaStreamCaptureStatus status;
-  cudaGraph_t graph = nullptr;
-  check(
-      cudaStreamGetCaptureInfo(static_cast<cudaStream_t>(launch.stream), &status, nullptr, &graph),
-      "asking about graph capture");
-  if (status == cudaStreamCaptureStatusInvalidated) {
-    check(cudaErrorStreamCaptureInvalidated, "capturing a launch");
-  }
-  return status == cudaStreamCaptureStatusActive ? graph : nullptr;
-}
 
 inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -92,8 +104,8 @@ class Kernel {
  public:
   explicit Kernel(void (*entry)(Args...)) : entry_(entry) {}
 
-  // For the current device, whose number is `device`.
-  Capacity capacity(int device) {
+  Capacity capacity(const Stream& stream) {
+    const int device = stream.launch.device;
     const std::lock_guard<std::mutex> lock(mutex_);
     const auto known = capacities_.find(device);
     return known != capacities_.end() ? known->second : capacities_[device] = measure(device);
@@ -101,23 +113,22 @@ class Kernel {
 
   // A stream that is limited to part of the device may not have room for a team. Teams are then
   // halved until it has, which every kernel has to allow for.
-  void launch(const Launch& launch, const Capacity& capacity, int64_t teams, int team_blocks,
-              int warps, size_t shared_bytes, const Args&... args) const {
-    const auto stream = static_cast<cudaStream_t>(launch.stream);
+  void launch(Stream& stream, const Capacity& capacity, int64_t teams, int team_blocks, int warps,
+              size_t shared_bytes, const Args&... args) const {
     // Asking takes long, and being refused is rare. But a refusal could end a capture.
-    if (team_blocks > 1 && graph_in_capture(launch)) {
-      const int most = largest_team(warps, shared_bytes, stream);
+    if (team_blocks > 1 && stream.graph_in_capture()) {
+      const int most = largest_team(warps, shared_bytes, stream.handle());
       while (team_blocks > most) team_blocks /= 2;
     }
     for (;; team_blocks /= 2) {
       cudaLaunchAttribute attributes[2]{};
-      cudaLaunchConfig_t config{
-          dim3(teams * team_blocks), dim3(warps * 32), shared_bytes, stream, attributes, 0};
+      cudaLaunchConfig_t config{dim3(teams * team_blocks), dim3(warps * 32), shared_bytes,
+                                stream.handle(),           attributes,       0};
       if (team_blocks > 1) {
         attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
         attributes[config.numAttrs++].val.clusterDim = {unsigned(team_blocks), 1, 1};
       }
-      if (launch.pdl != Pdl::kOff && capacity.from_sm90) {
+      if (stream.launch.pdl != Pdl::kOff && capacity.from_sm90) {
         attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
         attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
       }

@@ -170,11 +170,11 @@ void run(const SoftmaxArgs& args, const Launch& launch) {
   int64_t strides = 0;
   for (const SoftmaxArgs::Axis& axis : args.axes) strides |= axis.in_stride;
   auto& kernel = kernels[int(packing_of(args.in, is_ragged(args.in, strides)))];
-  const OnDevice on_device(launch.device);
-  const Capacity capacity = kernel.capacity(launch.device);
+  Stream stream(launch);
+  const Capacity capacity = kernel.capacity(stream);
   const Schedule s = choose_schedule(args, capacity, launch.schedule);
   const int64_t teams = args.in.size <= kTileSize ? divide_up(args.rows, s.warps) : args.rows;
-  kernel.launch(launch, capacity, teams, s.blocks, s.warps, s.warps * kLanes * sizeof(float4), args,
+  kernel.launch(stream, capacity, teams, s.blocks, s.warps, s.warps * kLanes * sizeof(float4), args,
                 choose_overlap(args, teams, capacity, s));
 }
 

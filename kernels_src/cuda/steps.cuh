@@ -18,8 +18,8 @@ __global__ void step_kernel(const __grid_constant__ OneStep step, int64_t items)
 template <class OneStep>
 void launch_step(const OneStep& step, int64_t items, const Launch& launch) {
   static Kernel kernel(step_kernel<OneStep>);
-  const OnDevice on_device(launch.device);
-  kernel.launch(launch, kernel.capacity(launch.device), divide_up(items, kItemsPerBlock), 1,
+  Stream stream(launch);
+  kernel.launch(stream, kernel.capacity(stream), divide_up(items, kItemsPerBlock), 1,
                 kItemsPerBlock, 0, step, items);
 }
 

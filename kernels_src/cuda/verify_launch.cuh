@@ -103,17 +103,17 @@ void launch_verify(const Args& args, const Launch& launch) {
   constexpr bool kFilters = Traits<kFeatures>::kFilters;
   static_assert(sizeof(Desk<kFilters>) + Scratch::bytes(kMaxNodes, Rule::kBlock) <= kSharedBytes);
   static Kernel kernel(verify_kernel<Traits<kFeatures>, Args>);
-  const OnDevice on_device(launch.device);
-  const Capacity capacity = kernel.capacity(launch.device);
+  Stream stream(launch);
+  const Capacity capacity = kernel.capacity(stream);
   const Schedule s = choose_schedule(args, capacity, kFilters, launch.schedule);
-  const Postage postage = postage_for(launch, args.requests, args.children ? 0 : s.teams - 1);
+  const Postage postage = postage_for(stream, args.requests, args.children ? 0 : s.teams - 1);
   const int teams = args.children ? s.teams : postage.scouts + 1;
   // While all teams decide at the same time, memory is idle. With more teams than fit, or with
   // filters to put them out of step, it is not.
   const bool looks_ahead =
       !kFilters && teams == 1 &&
       args.requests * s.blocks * s.warps <= capacity.processors * capacity.warps;
-  kernel.launch(launch, capacity, args.requests * teams, s.blocks, s.warps + 1,
+  kernel.launch(stream, capacity, args.requests * teams, s.blocks, s.warps + 1,
                 Scratch::bytes(args), args, packing_of(args), looks_ahead, teams, postage);
 }
 
