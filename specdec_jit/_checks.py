@@ -30,7 +30,7 @@ def expect_rows(argument: str, count: int) -> None:
 def expect_drafts(argument: str, drafts: torch.Tensor, with_root: bool) -> tuple[int, int]:
     """Return the number of requests in a tensor of tokens, and of nodes with their root."""
     shape = expect_main(argument, drafts).shape
-    if len(shape) != 2 or not 1 <= (nodes := shape[1] + (not with_root)) <= MAX_NODES:
+    if len(shape) != 2 or not 1 <= (nodes := shape[1] + int(not with_root)) <= MAX_NODES:
         wanted = "[B, N] with N from 1 to 1024" if with_root else "[B, K] with K at most 1023"
         raise ValueError(f"{argument} must have shape {wanted}, got {list(shape)}")
     expect_rows(argument, requests := shape[0])

@@ -126,12 +126,13 @@ def settings_of(
 ) -> Bound:
     """Return the settings of a call, which has either a `Sampling` or keywords."""
     if sampling is None:
+        # In torch 2.11, torch.compile cannot ask whether a number that varies is a given object.
         passed = (
             None,
-            None if temperature is UNSET_ONE else temperature,
-            None if top_k is UNSET_INT else as_int64("top_k", top_k),
-            None if top_p is UNSET_ONE else top_p,
-            None if min_p is UNSET_ZERO else min_p,
+            None if type(temperature) is _UnsetFloat else temperature,
+            None if type(top_k) is _UnsetInt else as_int64("top_k", top_k),
+            None if type(top_p) is _UnsetFloat else top_p,
+            None if type(min_p) is _UnsetFloat else min_p,
             None if seed is None else as_int64("seed", seed),
             None if offset is None else as_int64("offset", offset),
             stop_tokens,

@@ -108,7 +108,9 @@ def test_one_graph_serves_every_value_of_a_setting(device, real, whole):
     logits, compiles = torch.randn(5, 3, 40), set()
     for n in range(2, 14):
         settings = real(n / 14), whole(n), whole(n + 50)
-        assert values_of(compiled(logits, *settings)) == values_of(settings_step(logits, *settings))
+        with torch.device("cpu"):  # torch.compile puts numpy's values on the default device
+            got = compiled(logits, *settings)
+        assert values_of(got) == values_of(settings_step(logits, *settings))
         compiles.add(counter.frame_count)
     assert len(compiles) == 1
 
@@ -122,7 +124,8 @@ def test_numpy_scalars_as_sizes_and_thresholds(device):
     torch._dynamo.reset()
     compiled, logits = torch.compile(step, fullgraph=True), torch.randn(9, 3, 12)
     for count, threshold in (2, 0.0), (3, 0.2):
-        got = compiled(logits, np.int64(count), np.float64(threshold))
+        with torch.device("cpu"):  # torch.compile puts numpy's values on the default device
+            got = compiled(logits, np.int64(count), np.float64(threshold))
         assert values_of(got) == values_of(step(logits, count, threshold))
 
 
