@@ -4,15 +4,15 @@ The names below and those of `specdec_jit.compat` are the whole public API. Modu
 an underscore are private.
 """
 
-from ._children import draw_children
 from ._jit.errors import BuildError
+from ._ops.draft import draw_children
+from ._ops.sample import sample
+from ._ops.softmax import softmax
+from ._ops.tree_shapes import parents_from_choices, parents_from_links, parents_from_paths
+from ._ops.tree_utils import Compaction, compaction, extract_draft_tokens, tree_mask, tree_positions
+from ._ops.verify import verify_chain, verify_tree
 from ._result import Finish, Status, VerifyResult
-from ._sample import sample
 from ._sampling import Sampling
-from ._softmax import softmax
-from ._tree_shapes import parents_from_choices, parents_from_links, parents_from_paths
-from ._tree_step import Compaction, compaction, extract_draft_tokens, tree_mask, tree_positions
-from ._verify import verify_chain, verify_tree
 from ._vocabulary import DraftVocabulary
 
 __version__ = "0.1.0"

@@ -6,7 +6,7 @@ import torch
 
 from ._gate import expect_main, expect_tensor, number
 
-# These mirror rules/row.h, rules/tree.h and ffi/launch.h.
+# These mirror core/row.h, rules/tree.h and ffi/launch.h.
 MAX_VOCABULARY = 2**22
 MAX_NODES = 1024
 MAX_ROWS = 2**26

@@ -16,26 +16,28 @@ if not SOURCES.is_dir():
     SOURCES = _PACKAGE.parent / "kernels_src"
 
 
-def _module(name: str, cpu: str, *cuda: str) -> Module:
-    exports = f"ffi/{name.removesuffix('_q')}.cc"
-    return Module(
-        name, SOURCES, (exports, f"cpu/{cpu}.cc"), (exports, *(f"cuda/{u}.cu" for u in cuda))
-    )
+def _module(name: str, folder: str, *cuda: str, cpu: str | None = None) -> Module:
+    bind, units = f"{folder}/bind.cc", (f"{folder}/{unit}.cu" for unit in cuda or ["cuda"])
+    return Module(name, SOURCES, (bind, f"{cpu or folder}/cpu.cc"), (bind, *units))
 
 
 # A "_q" module has the same exports, for calls with a draft distribution. A drafter needs only one
 # of the two, and so waits for half the compile.
 MODULES = {
-    "chain": _module("chain", "verify", "chain", "chain_extras"),
-    "chain_q": _module("chain_q", "verify", "chain_q", "chain_q_filters"),
-    "tree": _module("tree", "verify", "tree", "tree_extras"),
-    "tree_q": _module("tree_q", "verify", "tree_q"),
-    "children": _module("children", "verify", "children"),
-    "given": _module("given", "given", "given"),
-    "steps": _module("steps", "steps", "steps"),
-    "softmax": _module("softmax", "softmax", "softmax"),
-    "vllm": _module("vllm", "vllm", "vllm", "vllm_copy"),
-    "vllm_q": _module("vllm_q", "vllm", "vllm_q", "vllm_copy"),
+    module.name: module
+    for module in (
+        _module("chain", "ops/verify", "chain", "chain_extras"),
+        _module("chain_q", "ops/verify", "chain_q", "chain_q_filters"),
+        _module("tree", "ops/verify", "tree", "tree_extras"),
+        _module("tree_q", "ops/verify", "tree_q"),
+        _module("draft", "ops/draft", cpu="ops/verify"),
+        _module("from_probs", "ops/from_probs"),
+        _module("tree_utils", "ops/tree_utils"),
+        _module("softmax", "ops/softmax"),
+        _module("adapters", "engines/adapters"),
+        _module("vllm", "engines/vllm", "fixed", "cuda"),
+        _module("vllm_q", "engines/vllm", "sampled", "cuda"),
+    )
 }
 
 # By name and device index, which is -1 for the CPU. An int is quicker to look up than a device.

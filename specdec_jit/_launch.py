@@ -18,7 +18,7 @@ _is_tensor = torch.Tensor.__instancecheck__
 
 
 class Pdl(enum.Enum):
-    """Dependent launch beyond False and True. It mirrors `Pdl` in ffi/backend.h."""
+    """Dependent launch beyond False and True. It mirrors `Pdl` in core/launch.h."""
 
     START_EARLY = 2
     """The kernel may start early, but does not let the next one do so, as it would with True."""

@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]
 os.environ.setdefault("SPECDEC_JIT_CACHE_DIR", str(ROOT / ".pytest_cache" / "kernels"))
 
 # scripts/test_vllm.sh runs these, in a process and an environment of their own.
-collect_ignore = ["vllm_plugin"]
+collect_ignore = ["plugins/vllm_engine"]
 
 hypothesis.settings.register_profile(
     "seeded",

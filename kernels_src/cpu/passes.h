@@ -4,53 +4,21 @@
 #include <algorithm>
 #include <vector>
 
+#include "cpu/lanes.h"
 #include "rules/pass.h"
 #include "rules/walk.h"
 
 namespace specdec::cpu {
 
-struct OneLane {
-  template <class Test>
-  static int first(int begin, int end, Test test) {
-    for (int i = begin; i < end; ++i) {
-      if (test(i)) return i;
-    }
-    return -1;
-  }
-
-  template <class Action>
-  static void each(int count, Action action) {
-    for (int i = 0; i < count; ++i) action(i);
-  }
-
-  template <class Value>
-  static int64_t sum(int count, Value value) {
-    int64_t total = 0;
-    each(count, [&](int i) { total += value(i); });
-    return total;
-  }
-
-  template <class Value, class Put>
-  static void scan(int count, Value value, Put put) {
-    int64_t total = 0;
-    each(count, [&](int i) { put(i, total += value(i)); });
-  }
-
-  template <class T>
-  static void store(T& place, const T& value) {
-    place = value;
-  }
-};
-
 template <class Logit>
-Tally argmax(int size, Logit logit_of) {
-  Tally tally{-INFINITY, 1.f, 0};
+Reduction argmax(int size, Logit logit_of) {
+  Reduction reduction{-INFINITY, 1.f, 0};
   for (int token = 0; token < size; ++token) {
     const float logit = logit_of(token);
-    if (logit > tally.max) tally.token = token;
-    tally.max = max_or_nan(tally.max, logit);
+    if (logit > reduction.max) reduction.token = token;
+    reduction.max = max_or_nan(reduction.max, logit);
   }
-  return tally;
+  return reduction;
 }
 
 // Calls `action(token, place)` for one lane's tokens of a stripe.
@@ -70,17 +38,17 @@ struct Race {
   int winner = -1;
 
   template <class Boost>
-  void enter(int runner, double weight, bool draws, Boost boost) {
+  void enter(int fastest, double weight, bool draws, Boost boost) {
     total += weight;
     if (!draws || !(weight > 0)) return;
     const float speed = float(weight) * boost();
-    if (speed > best) winner = runner, best = speed;
+    if (speed > best) winner = fastest, best = speed;
   }
 };
 
 // Sums `weight_of(token)` over a row of `size` tokens and, given noise, draws in proportion to it.
 template <class Weight>
-Tally weigh(int size, float max, const Noise* noise, Weight weight_of) {
+Reduction weigh(int size, float max, const Noise* noise, Weight weight_of) {
   const auto race_tokens = [&](int stripe, int lane, bool draws) {
     Race race;
     each_token(stripe, lane, size, [&](int token, int place) {
@@ -128,40 +96,43 @@ class TokenSet {
 };
 
 // Without noise, the token is the argmax.
-inline Tally survey(Term term, const TokenSet& without, const Noise* noise) {
-  term.places = {};
+inline Reduction row_stats(ScaledRow term, const TokenSet& without, const Noise* noise) {
+  term.vocabulary_map = {};
   const auto logit = [&](int token) { return without.has(token) ? -INFINITY : term.logit(token); };
-  const Tally top = argmax(term.row.size, logit);
+  const Reduction top = argmax(term.row.size, logit);
   if (term.scale == 0.f || !is_finite(top.max)) return top;
-  const Tally tally = weigh(term.row.size, top.max, noise,
-                            [&](int token) { return weight(logit(token), top.max, term.scale); });
-  return {top.max, tally.mass, noise ? tally.token : top.token};
+  const Reduction reduction = weigh(term.row.size, top.max, noise, [&](int token) {
+    return weight(logit(token), top.max, term.scale);
+  });
+  return {top.max, reduction.mass, noise ? reduction.token : top.token};
 }
 
-// The `Passes` of rules/laws.h, rules/screen.h and rules/filter.h.
+// The `Passes` of rules/distributions.h, rules/filters/bounds.h and rules/filters/radix_select.h.
 class Passes {
  public:
   using Lanes = OneLane;
   static constexpr bool kTakesQ = true, kTakesFixed = true, kTakesTrees = true, kTakesChains = true,
-                        kFilters = true, kExtras = true;
+                        kFilters = true, kOptions = true;
   static constexpr Rule kRule = Rule::kToken;
 
   void start(const Pass&) const {}
 
-  Tallies finish(const Pass& pass) const {
-    const Term &p = pass.p, &q = pass.q;
+  Reductions finish(const Pass& pass) const {
+    const ScaledRow &p = pass.p, &q = pass.q;
     const Noise* noise = pass.draws ? &pass.noise : nullptr;
     const TokenSet without(pass.without);
-    if (pass.kind == Pass::kSurvey) {
-      Tallies tallies{survey(p, without, noise), {}};
-      if (pass.with_q) tallies.p.token = kNone, tallies.q = survey(q, {}, nullptr);
-      return tallies;
+    if (pass.kind == Pass::kRowStats) {
+      Reductions reductions{row_stats(p, without, noise), {}};
+      if (pass.with_q) reductions.p.token = kNone, reductions.q = row_stats(q, {}, nullptr);
+      return reductions;
     }
     const auto residual = [&](int token) {
       if (without.has(token)) return 0.f;
       return residual_weight(pass, token, p.logit(token), pass.with_q ? q.logit(token) : -INFINITY);
     };
-    return {weigh(greater(p.row.size, q.places.data ? 0 : q.row.size), 0.f, noise, residual), {}};
+    return {
+        weigh(greater(p.row.size, q.vocabulary_map.data ? 0 : q.row.size), 0.f, noise, residual),
+        {}};
   }
 
   void histogram(const Pass& pass) {
@@ -169,56 +140,56 @@ class Passes {
     for (Amount& bin : bins_) bin = {};
     for (int token = 0; token < pass.p.row.size; ++token) {
       const float logit = pass.p.logit(token);
-      const float floor = pass.floor.logit;
-      const uint32_t depth = pass.window.depth(pass.window.key_of(keys, token, logit, floor));
-      if (!(logit >= floor) || depth > pass.window.span) continue;
-      Amount& bin = bins_[depth >> pass.window.shift];
+      const float cutoff = pass.cutoff.logit;
+      const uint32_t depth = pass.range.depth(pass.range.key_of(keys, token, logit, cutoff));
+      if (!(logit >= cutoff) || depth > pass.range.span) continue;
+      Amount& bin = bins_[depth >> pass.range.shift];
       bin = bin + Amount{Amount::mass_of(weight(logit, pass.p.max, pass.p.scale)), 1, 0};
     }
-    for (int bin = 1; bin < Window::kBins; ++bin) bins_[bin] = bins_[bin] + bins_[bin - 1];
+    for (int bin = 1; bin < KeyRange::kBins; ++bin) bins_[bin] = bins_[bin] + bins_[bin - 1];
   }
 
   Amount down_to(int bin) const { return bins_[bin]; }
 
-  void chart(const Pass& survey, float max) {
+  void keep_stripe_stats(const Pass& stats, float max) {
     stripes_.clear();
-    for (int stripe = 0; stripe < stripe_count(survey.p.row.size); ++stripe) {
+    for (int stripe = 0; stripe < stripe_count(stats.p.row.size); ++stripe) {
       float tops[kLanes];
       double mass = 0;
       for (int lane = 0; lane < kLanes; ++lane) {
         tops[lane] = -INFINITY;
-        each_token(stripe, lane, survey.p.row.size, [&](int token, int) {
-          const float logit = survey.p.logit(token);
+        each_token(stripe, lane, stats.p.row.size, [&](int token, int) {
+          const float logit = stats.p.logit(token);
           tops[lane] = fmaxf(tops[lane], logit);
-          mass += weight(logit, max, survey.p.scale);
+          mass += weight(logit, max, stats.p.scale);
         });
       }
       const float top = *std::max_element(tops, tops + kLanes);
       std::replace(tops, tops + kLanes, top, -INFINITY);
       const float second = *std::max_element(tops, tops + kLanes);
-      stripes_.push_back(Stripe::of(top, second, float(mass), max, survey.p.scale));
+      stripes_.push_back(StripeStats::of(top, second, float(mass), max, stats.p.scale));
     }
   }
 
   template <class Value>
   auto sum_stripes(Value value) const {
-    decltype(value(Stripe{})) total = 0;
-    for (const Stripe& stripe : stripes_) total += value(stripe);
+    decltype(value(StripeStats{})) total = 0;
+    for (const StripeStats& stripe : stripes_) total += value(stripe);
     return total;
   }
 
-  int draw_spare(const Pass& survey, float max, float dropped) const {
-    const Noise spare = survey.noise.spare();
+  int backup_draw(const Pass& stats, float max, float dropped) const {
+    const Noise backup = stats.noise.backup();
     const auto weight_of = [&](int token) {
       const bool runs = stripes_[token / kTileSize % kStripes].max > dropped;
-      return runs ? weight(survey.p.logit(token), max, survey.p.scale) : 0.f;
+      return runs ? weight(stats.p.logit(token), max, stats.p.scale) : 0.f;
     };
-    return weigh(survey.p.row.size, max, &spare, weight_of).token;
+    return weigh(stats.p.row.size, max, &backup, weight_of).token;
   }
 
  private:
-  std::vector<Stripe> stripes_;
-  Amount bins_[Window::kBins];
+  std::vector<StripeStats> stripes_;
+  Amount bins_[KeyRange::kBins];
 };
 
 }  // namespace specdec::cpu

@@ -11,8 +11,8 @@
 #include <optional>
 #include <string>
 
+#include "core/views.h"
 #include "rules/settings.h"
-#include "rules/views.h"
 
 namespace specdec {
 

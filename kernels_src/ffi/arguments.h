@@ -7,6 +7,7 @@
 
 #include "ffi/launch.h"
 #include "ffi/overlap.h"
+#include "rules/tree.h"
 
 namespace specdec {
 

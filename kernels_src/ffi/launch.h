@@ -4,8 +4,8 @@
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
 
+#include "core/launch.h"
 #include "ffi/argument.h"
-#include "ffi/backend.h"
 
 namespace specdec {
 

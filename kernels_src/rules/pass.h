@@ -1,14 +1,14 @@
 // The full-vocabulary passes that the rules ask a backend for.
 #pragma once
 
-#include "rules/noise.h"
-#include "rules/row.h"
+#include "core/noise.h"
+#include "core/row.h"
 #include "rules/tree.h"
 
 namespace specdec {
 
 // For each of the target's first `size` tokens, its place in the draft's vocabulary, or -1.
-struct Places {
+struct DraftVocabularyMap {
   const int32_t* data;  // null where the two vocabularies number tokens alike
   int size;
 
@@ -18,17 +18,17 @@ struct Places {
 };
 
 // A row read as a distribution.
-struct Term {
+struct ScaledRow {
   Row row;
   float scale;
-  float max;                // not in a survey: the row's largest logit
+  float max;                // except in kRowStats: the row's largest logit
   float factor;             // kResidual only: what its weights are multiplied by
   const uint32_t* allowed;  // a bit for each token, or null for all
-  Places places;
+  DraftVocabularyMap vocabulary_map;
 
   // The stored value for one of the target's tokens.
   SPECDEC_INLINE uint32_t load(int token) const {
-    const uint32_t bits = row.load(places.of(token));
+    const uint32_t bits = row.load(vocabulary_map.of(token));
     const bool barred =
         allowed && uint32_t(token) < uint32_t(row.size) && !(allowed[token / 32] >> token % 32 & 1);
     return barred ? row.blank() : bits;
@@ -71,10 +71,10 @@ struct Keys {
   }
 };
 
-// The keys from `top` down to `top - span`, in bins of 2^shift. A token's key is that of its logit.
-// A window `of_ties` holds only the tokens at the pass's floor, and their keys are their negated
-// ids.
-struct Window {
+// One round of a radix select: the keys from `top` down to `top - span`, in bins of 2^shift. A
+// token's key is that of its logit. A range `of_ties` holds only the tokens at the pass's cutoff,
+// and their keys are their negated ids.
+struct KeyRange {
   static constexpr int kBins = 256;
 
   int top;
@@ -82,9 +82,9 @@ struct Window {
   int16_t shift;
   bool of_ties;
 
-  // For a token whose logit is at least `floor`. What does not belong in the window lies above it.
-  SPECDEC_INLINE int key_of(const Keys& keys, int token, float logit, float floor) const {
-    return !of_ties ? keys.of(logit) : logit == floor ? -token : 1;
+  // For a token whose logit is at least `cutoff`. What does not belong in the range lies above it.
+  SPECDEC_INLINE int key_of(const Keys& keys, int token, float logit, float cutoff) const {
+    return !of_ties ? keys.of(logit) : logit == cutoff ? -token : 1;
   }
 
   SPECDEC_INLINE uint32_t depth(int key) const { return uint32_t(top) - uint32_t(key); }
@@ -93,54 +93,56 @@ struct Window {
 
 struct Pass {
   enum Kind : uint8_t {
-    kSurvey,     // the largest logit of p and, unless its scale is 0, the total weight; apart from
+    kRowStats,   // the largest logit of p and, unless its scale is 0, the total weight; apart from
                  // that, the same of q
     kResidual,   // the total of max(p - q, 0), and a draw from it
-    kHistogram,  // the amounts of p's tokens in the bins of a window
+    kHistogram,  // the amounts of p's tokens in the bins of a range of keys
     kEnd,        // no more passes for this request
   };
 
-  Term p, q;
+  ScaledRow p, q;
   Noise noise;
-  int likely_next;  // a hint: how many rows further on the next survey will probably be, or 0
+  int likely_next;  // a hint: how many rows further on the next node will probably be, or 0
   Kind kind;
   bool with_q;
-  bool draws;        // a token, in proportion to the residual or, in a survey without q, to p
-  bool argmax;       // a survey's token is the first with the largest logit
+  bool draws;        // a token, in proportion to the residual or, in kRowStats without q, to p
+  bool argmax;       // the token of kRowStats is the first with the largest logit
   Siblings without;  // tokens that count as impossible in both rows
 
-  // Not in a survey:
-  Floor floor;       // the tokens of p that it drops count as impossible
-  bool entropy;      // kResidual without q: weigh each token by -p log2 p instead
-  bool is_surveyed;  // a hint: the last survey was of this p
-  Window window;
+  // Except in kRowStats:
+  Cutoff cutoff;          // the tokens of p that it drops count as impossible
+  bool entropy;           // kResidual without q: weigh each token by -p log2 p instead
+  bool has_stripe_stats;  // a hint: `keep_stripe_stats` was last called for this p
+  KeyRange range;
 };
 
-// What a survey leaves known about one stripe of p.
-struct alignas(16) Stripe {
+// What kRowStats leaves known about one stripe of p.
+struct alignas(16) StripeStats {
   float max;
   float second;  // the largest logit in the lanes that do not have `max`
   float max_weight, second_weight;
   float rest;  // a little over the weight of its other tokens
 
   // Weights, and `mass`, are relative to the row's largest logit.
-  SPECDEC_INLINE static Stripe of(float max, float second, float mass, float row_max, float scale) {
+  SPECDEC_INLINE static StripeStats of(float max, float second, float mass, float row_max,
+                                       float scale) {
     const float first = weight(max, row_max, scale), next = weight(second, row_max, scale);
     return {max, second, first, next, mass * 1.00001f - first - next};
   }
 };
 
-struct Tally {
+struct Reduction {
   float max;   // not finite if the row is broken: it has a NaN, a +inf, or only -inf
   float mass;  // the total weight, relative to `max`
   int token;   // -1 if there was nothing to draw
 };
 
-struct Tallies {
-  Tally p, q;
+struct Reductions {
+  Reduction p, q;
 };
 
-SPECDEC_INLINE float residual_weight(const Term& p, float p_logit, const Term& q, float q_logit) {
+SPECDEC_INLINE float residual_weight(const ScaledRow& p, float p_logit, const ScaledRow& q,
+                                     float q_logit) {
   const float taken = weight(q_logit, q.max, q.scale) * q.factor;
   return fmaxf(fmaf(weight(p_logit, p.max, p.scale), p.factor, -taken), 0.f);
 }
@@ -151,7 +153,7 @@ SPECDEC_INLINE float entropy_term(float p) {
 
 // The same for one token of a pass. `without` is left to the backend.
 SPECDEC_INLINE float residual_weight(const Pass& pass, int token, float p_logit, float q_logit) {
-  const float left = residual_weight(pass.p, pass.floor.apply(token, p_logit), pass.q, q_logit);
+  const float left = residual_weight(pass.p, pass.cutoff.apply(token, p_logit), pass.q, q_logit);
   return pass.entropy ? entropy_term(left) : left;
 }
 

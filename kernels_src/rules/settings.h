@@ -5,7 +5,7 @@
 // rules then find its value in `SettingValues`.
 #pragma once
 
-#include "rules/row.h"
+#include "core/row.h"
 
 namespace specdec {
 

@@ -1,7 +1,7 @@
 // A request's drafts. A chain is a tree in which every node has one child.
 #pragma once
 
-#include "rules/portable.h"
+#include "core/portable.h"
 
 namespace specdec {
 
@@ -19,13 +19,13 @@ enum Status : int {
 };
 
 // Where the filters cut a row whose tokens are ordered by falling logit, and then by rising id.
-struct Floor {
+struct Cutoff {
   static constexpr int kAllTies = INT32_MAX;
 
   float logit;   // higher logits stay
   int last_tie;  // and so do the tokens with this very logit, up to this id
 
-  SPECDEC_INLINE static Floor at(float logit) { return {logit, kAllTies}; }
+  SPECDEC_INLINE static Cutoff at(float logit) { return {logit, kAllTies}; }
 
   SPECDEC_INLINE bool keeps(int token, float own) const {
     return (own > logit) | ((own == logit) & (token <= last_tie));
@@ -38,7 +38,7 @@ struct Floor {
 
 // What a node's own rows say. It does not depend on how the walk reached the node, so any number
 // of nodes can be opened at once, ahead of the walk.
-struct Opened {
+struct OpenedNode {
   static constexpr int kFinished = -3;  // as a token: the request ends at this node
 
   int status;
@@ -48,18 +48,18 @@ struct Opened {
   float first_p, first_q;  // the two probabilities of the first child's token
   float first_coin;
   float kept_mass;  // of the tokens that `cut` keeps
-  Floor cut;
+  Cutoff cut;
 
   // Whether the token rule accepts the first child, by a margin that outweighs rounding.
   SPECDEC_INLINE bool plainly_passes() const {
     return (first_q > 0.f) & (first_coin * first_q < 0.999f * first_p);
   }
 
-  // How many of those fields a walk reads: with fixed drafts, with sampled ones, and with extras.
+  // How many of those fields a walk reads: with fixed drafts, with sampled ones, and with options.
   static constexpr int kFixedWords = 2, kSampledWords = 9, kAllWords = 12;
 };
 
-static_assert(sizeof(Opened) == 4 * Opened::kAllWords);
+static_assert(sizeof(OpenedNode) == 4 * OpenedNode::kAllWords);
 
 struct Node {
   static constexpr int kUnused = -1, kOutOfRange = -2;
@@ -68,7 +68,7 @@ struct Node {
   int16_t parent;
   int16_t
       on_path;  // in entry d of a tree's nodes: the node through which the walk passes at depth d
-  Opened opened;
+  OpenedNode opened;
 };
 
 // The children of `parent` whose numbers lie in [begin, end).

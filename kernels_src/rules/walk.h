@@ -1,6 +1,6 @@
 // The acceptance rules. This file decides; it reads no memory but the tree.
 //
-// `Laws` gives the walk its probabilities and its luck:
+// `Distributions` gives the walk its probabilities and its random numbers:
 //   Real                             the arithmetic type
 //   chance(node, child)              {p, q} of the child's token under the node's rows
 //   residual(node, w, tau, without)  the total of max(w p - tau q, 0) over all tokens but those of
@@ -10,7 +10,7 @@
 //   stops(node, bound)               whether the node's own uniform coin is
 //   typical_bound(node)              the probability that typical acceptance asks of a child
 //   rank(node)                       what breaks ties between the longest matches
-// The tests enumerate this same code with exact laws.
+// The tests enumerate this same code with exact distributions.
 #pragma once
 
 #include "rules/tree.h"
@@ -91,10 +91,10 @@ class PausedVisit {
   int rest_token_;
 };
 
-template <class Lanes, class Laws>
+template <class Lanes, class Distributions>
 class Walk {
  public:
-  using Real = typename Laws::Real;
+  using Real = typename Distributions::Real;
 
   int node = 0;       // where the walk stands
   int depth = 0;      // the drafts accepted on the way there
@@ -119,7 +119,7 @@ class Walk {
     if (tree_.is_chain) {
       last = lesser(last, greater(tree_.size - 1, 0));
       const int stop = Lanes::first(0, last, [&](int n) {
-        const Opened& o = tree_.nodes[n].opened;
+        const OpenedNode& o = tree_.nodes[n].opened;
         const int draft = tree_.nodes[n + 1].token;
         const bool stands = fixed ? o.token == draft : o.token == kNone && o.plainly_passes();
         return (o.status != 0) | (draft < 0) | !stands;
@@ -135,11 +135,11 @@ class Walk {
 
   // With the current node opened, goes on until it stands at a new node (true) or ends (false).
   // Returning instead of opening nodes itself leaves the kernel one copy of the row passes.
-  SPECDEC_INLINE bool advance(Laws& laws) {
-    const Opened& opened = tree_.nodes[node].opened;
+  SPECDEC_INLINE bool advance(Distributions& dists) {
+    const OpenedNode& opened = tree_.nodes[node].opened;
     status |= opened.status;
-    if (drafting_ != Drafting::kFixed) return search(laws, opened);
-    if (explores(rule_)) return explore(laws, opened);
+    if (drafting_ != Drafting::kFixed) return search(dists, opened);
+    if (explores(rule_)) return explore(dists, opened);
 
     const int child = matched_child();
     return child == kNone ? end(opened.token) : descend(child, 1);
@@ -151,50 +151,71 @@ class Walk {
 
   // The match rule: the target draws for itself, and a draft stands if it guessed that token.
   SPECDEC_INLINE int matched_child() const {
-    const Opened& opened = tree_.nodes[node].opened;
+    const OpenedNode& opened = tree_.nodes[node].opened;
     return opened.status ? kNone : tree_.child_holding(node, opened.token);
   }
 
-  SPECDEC_INLINE bool search(Laws& laws, const Opened& opened) {
-    const Real w = rule_ == Rule::kBlock ? weight_ : 1;
-    const bool drawn = opened.token != kNone;
-    Visit<Real> v{w, 0, w, {w, opened.token}, node, drawn, drawn || opened.status != 0, false, 1};
-    for (;;) {
+  // Recursive rejection sampling: tries the node's children in order, each against what the earlier
+  // ones have left of the target. Under the block rule it is a depth-first search, which returns to
+  // a parent when a whole subtree has failed.
+  SPECDEC_INLINE bool search(Distributions& dists, const OpenedNode& opened) {
+    for (Visit<Real> v = first_visit(opened);;) {
       const int child = v.closed ? kNone : tree_.next_child(node, v.tried);
-      const Real q_left = child == kNone || v.at_fixed ? 0 : q_left_for(laws, v, child);
-      if (child != kNone && !v.at_fixed && !(q_left > kExhausted)) {
-        v.at_fixed = true, v.summed = false;
-      }
-      if (child == kNone && v.summed) v.mass = v.rest.mass;
+      const bool all_failed = child == kNone;
+      const Real q_left = all_failed ? 0 : classify(dists, v, child);
+      const Real slack = 1 - v.weight;  // the chance that the path to this node is not granted
 
-      // With an upper bound for the mass, this spares most failing nodes their sum.
-      const Real slack = 1 - v.weight;
-      if (child == kNone && slack > 0 && !laws.stops(node, v.mass / (v.mass + slack))) {
+      // The node's coin is tried against an upper bound on the mass before it is tried against the
+      // mass itself. That spares most failing nodes their pass.
+      if (all_failed && v.summed) v.mass = v.rest.mass;
+      if (all_failed && slack > 0 && !dists.stops(node, v.mass / (v.mass + slack))) {
         v = ascend();
         continue;
       }
-      if (!v.summed && (child == kNone || v.at_fixed || v.tau > 0)) {
-        sum(laws, v, child);
-        if (child == kNone && slack > 0) continue;
+      if (!v.summed && (all_failed || v.at_fixed || v.tau > 0)) {
+        sum(dists, v, child);
+        if (all_failed && slack > 0) continue;
       }
-      if (child == kNone && v.rest.token != kNone) return end(v.rest.token);
-      if (child == kNone || !(v.mass + slack > 0)) {
-        // Only rounding can leave nothing where the walk must stop. Then p itself is drawn from.
+      if (all_failed && v.rest.token != kNone) return end(v.rest.token);
+      if (all_failed || !(v.mass + slack > 0)) {
         if (v.closed && v.tau == 0) return end(0);
-        v = {1, 0, 1, {}, node, false, true, false};
-        continue;
+        v = visit_without_children();
+      } else if (try_child(dists, v, child, q_left)) {
+        return true;
       }
-
-      const Real chance =
-          v.at_fixed ? take_fixed(laws, v, child) : take_sampled(laws, v, child, q_left);
-      v.tried = child;
-      if (!(chance > 0)) continue;
-      if (rule_ == Rule::kBlock && tree_.first_child(child) != kNone) {
-        Lanes::store(stack_[depth], PausedVisit<Real>(v));
-        return descend(child, lesser<Real>(chance, 1));
-      }
-      if (laws.accepts(node, child, chance)) return descend(child, 1);
     }
+  }
+
+  SPECDEC_INLINE Visit<Real> first_visit(const OpenedNode& opened) const {
+    const Real w = rule_ == Rule::kBlock ? weight_ : 1;
+    const bool drawn = opened.token != kNone;
+    return {w, 0, w, {w, opened.token}, node, drawn, drawn || opened.status != 0, false, 1};
+  }
+
+  // Only rounding can leave an empty residual where the walk must stop. This visit draws from p.
+  SPECDEC_INLINE Visit<Real> visit_without_children() const {
+    return {1, 0, 1, {}, node, false, true, false};
+  }
+
+  // Notes whether the child is the first fixed one, and returns how much of q it was drawn from.
+  SPECDEC_INLINE Real classify(Distributions& dists, Visit<Real>& v, int child) const {
+    if (v.at_fixed) return 0;
+    const Real q_left = q_left_for(dists, v, child);
+    if (!(q_left > kExhausted)) v.at_fixed = true, v.summed = false;
+    return q_left;
+  }
+
+  // Returns whether the walk has gone down to the child.
+  SPECDEC_INLINE bool try_child(Distributions& dists, Visit<Real>& v, int child, Real q_left) {
+    const Real chance =
+        v.at_fixed ? take_fixed(dists, v, child) : take_sampled(dists, v, child, q_left);
+    v.tried = child;
+    if (!(chance > 0)) return false;
+    if (rule_ == Rule::kBlock && tree_.first_child(child) != kNone) {
+      Lanes::store(stack_[depth], PausedVisit<Real>(v));
+      return descend(child, lesser<Real>(chance, 1));
+    }
+    return dists.accepts(node, child, chance) && descend(child, 1);
   }
 
   // The siblings whose tokens a sampled child cannot have been drawn as.
@@ -205,7 +226,7 @@ class Walk {
   }
 
   // How much of q the child was drawn from, or 0 if it is fixed.
-  SPECDEC_INLINE Real q_left_for(Laws& laws, const Visit<Real>& v, int child) const {
+  SPECDEC_INLINE Real q_left_for(Distributions& dists, const Visit<Real>& v, int child) const {
     const bool mixed = drafting_ == Drafting::kMixed;
     // A sibling that has no row cannot take its turn. Fixed drafts need none to.
     if (mixed && (v.tried != node || tree_.has_child_without_row(node))) return 0;
@@ -215,31 +236,31 @@ class Walk {
     if (mixed) {
       barred.each([&](int other, int) {
         const Siblings earlier{barred.nodes, node, barred.begin, other};
-        if (!tree_.repeats(other, earlier)) left -= laws.chance(node, other).q;
+        if (!tree_.repeats(other, earlier)) left -= dists.chance(node, other).q;
       });
     }
     // A small difference has lost too many digits.
-    return left > Real(0.25) ? left : laws.q_without(node, barred);
+    return left > Real(0.25) ? left : dists.q_without(node, barred);
   }
 
-  SPECDEC_INLINE void sum(Laws& laws, Visit<Real>& v, int child) const {
+  SPECDEC_INLINE void sum(Distributions& dists, Visit<Real>& v, int child) const {
     const int first_fixed = v.at_fixed ? child : kNone;
     const Siblings fixed =
         first_fixed == kNone ? Siblings{} : tree_.siblings(node, child, tree_.size);
-    v.rest = laws.residual(node, v.weight, v.tau, fixed);
+    v.rest = dists.residual(node, v.weight, v.tau, fixed);
     if (v.rest.token == kNone) v.rest.mass = 0;
     v.mass = v.rest.mass;
     v.summed = true;
     for (int c = first_fixed; c != kNone; c = tree_.next_child(node, c)) {
-      v.mass += left_of_fixed(laws, v, c);
+      v.mass += left_of_fixed(dists, v, c);
     }
   }
 
   // Both of these return the child's chance, and leave the visit as it is once the child has
   // failed.
 
-  SPECDEC_INLINE Real take_sampled(Laws& laws, Visit<Real>& v, int child, Real q_left) {
-    const Chance<Real> c = laws.chance(node, child);
+  SPECDEC_INLINE Real take_sampled(Distributions& dists, Visit<Real>& v, int child, Real q_left) {
+    const Chance<Real> c = dists.chance(node, child);
     const bool repeats = tree_.repeats(child, barred_for(child));
     if (drafting_ == Drafting::kWithoutReplacement && !repeats) v.q_drawn_from -= c.q;
     if (!(c.q > 0) || repeats) {
@@ -253,36 +274,36 @@ class Walk {
     return chance;
   }
 
-  SPECDEC_INLINE Real take_fixed(Laws& laws, Visit<Real>& v, int child) const {
-    const Real own = left_of_fixed(laws, v, child), chance = own / (v.mass + (1 - v.weight));
+  SPECDEC_INLINE Real take_fixed(Distributions& dists, Visit<Real>& v, int child) const {
+    const Real own = left_of_fixed(dists, v, child), chance = own / (v.mass + (1 - v.weight));
     v.mass = greater(v.mass - own, v.rest.mass);
     return chance;
   }
 
-  SPECDEC_INLINE Real left_of_fixed(Laws& laws, const Visit<Real>& v, int child) const {
+  SPECDEC_INLINE Real left_of_fixed(Distributions& dists, const Visit<Real>& v, int child) const {
     // In a mixed node the sampled child shields no fixed sibling, and they take no part in tau.
     const bool apart = drafting_ == Drafting::kMixed && v.tau > 0;
     const int from = apart ? tree_.first_child(node) + 1 : node + 1;
     if (tree_.repeats(child, tree_.siblings(node, from, child))) return 0;
-    const Chance<Real> c = laws.chance(node, child);
+    const Chance<Real> c = dists.chance(node, child);
     return greater<Real>(v.weight * c.p - (apart ? 0 : v.tau * c.q), 0);
   }
 
   // Finds the longest path of acceptable tokens. Under Medusa's typical acceptance the likelier of
   // two such paths wins: a visit's weight is the path's probability, and its mass is the bound for
   // its children.
-  SPECDEC_INLINE bool explore(Laws& laws, const Opened& opened) {
+  SPECDEC_INLINE bool explore(Distributions& dists, const OpenedNode& opened) {
     const bool typical = rule_ == Rule::kTypical;
-    const Real merit = typical ? weight_ : -laws.rank(node);
+    const Real merit = typical ? weight_ : -dists.rank(node);
     if (depth > best_.depth || (depth == best_.depth && merit > best_.merit))
       best_ = {node, depth, merit};
     const bool closed = opened.status || opened.token < 0 || tree_.first_child(node) == kNone;
-    Visit<Real> v{weight_, 0,     typical && !closed ? laws.typical_bound(node) : 0, {}, node,
+    Visit<Real> v{weight_, 0,     typical && !closed ? dists.typical_bound(node) : 0, {}, node,
                   false,   closed};
     for (;;) {
       v.tried = v.closed ? kNone : tree_.next_child(node, v.tried);
       if (v.tried != kNone) {
-        const Real p = typical ? laws.chance(node, v.tried).p
+        const Real p = typical ? dists.chance(node, v.tried).p
                                : tree_.nodes[v.tried].token == tree_.nodes[node].opened.token;
         if (!(p > v.mass)) continue;
         Lanes::store(stack_[depth], PausedVisit<Real>(v));

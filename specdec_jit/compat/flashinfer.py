@@ -10,9 +10,9 @@ import torch
 from .._checks import choice, expect_drafts, expect_rows, expect_vocabulary, flag, refuse
 from .._gate import expect_dtype, expect_main, expect_tensor
 from .._launch import adapter_pdl, launch
+from .._ops.softmax import softmax as _softmax
 from .._sampling import CONVENTIONS, Settings, unbound
 from .._seeds import Floats, Ints, as_int64, draw_seed
-from .._softmax import softmax as _softmax
 
 __all__ = [
     "chain_speculative_sampling",
@@ -79,7 +79,7 @@ def chain_speculative_sampling(
     adds = old_passed is not None, old_emitted is not None
     inputs = draft_token_ids, p, q, *_randomness(seed, offset, generator, tokens), *adds
     outputs = tokens, passed, emitted
-    launch("given", "verify_with_seed", inputs, outputs, not any(adds), adapter_pdl())
+    launch("from_probs", "verify_with_seed", inputs, outputs, not any(adds), adapter_pdl())
     return tokens, passed, emitted
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from .._given import NodeOutputs, verify_picks, verify_with_coins
+from .._ops.from_probs import NodeOutputs, verify_picks, verify_with_coins
 
 __all__ = ["tree_speculative_sampling_target_only", "verify_tree_greedy"]
 

@@ -7,11 +7,11 @@ import torch
 from .._checks import expect_drafts, expect_rows, flag
 from .._gate import expect_main
 from .._launch import launch
+from .._ops.tree_utils import extract_draft_tokens
+from .._ops.verify import run_verification
 from .._result import VerifyResult
 from .._sampling import settings_of
 from .._seeds import Ints
-from .._tree_step import extract_draft_tokens
-from .._verify import run_verification
 
 __all__ = ["EagleOutputs", "eagle_sample_and_accept_draft_tokens", "extract_draft_tokens"]
 
@@ -78,7 +78,7 @@ def eagle_sample_and_accept_draft_tokens(
     accepted, flags = ints(batch), ints(batch)
     cu_rows = logits.new_empty(batch + 1, dtype=torch.int64)
     inputs = logits, draft_tokens, draft_lens, paths
-    launch("steps", "eagle_inputs", inputs, (tokens, parents, first_paths, cu_rows), True)
+    launch("adapters", "eagle_inputs", inputs, (tokens, parents, first_paths, cu_rows), True)
     result = VerifyResult(picks, accepted, flags if status is None else status, nodes)
     run_verification(
         "verify_tree",
@@ -95,5 +95,5 @@ def eagle_sample_and_accept_draft_tokens(
         ints(batch, paths.shape[2]), counts, best, last, rows, ints(batch, size - 1), lens
     )
     verdict = (picks, paths.shape[2], nodes, accepted, first_paths, cu_rows)
-    launch("steps", "eagle_outputs", verdict, tuple(outputs), True)
+    launch("adapters", "eagle_outputs", verdict, tuple(outputs), True)
     return outputs

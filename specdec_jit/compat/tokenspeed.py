@@ -4,10 +4,10 @@ import torch
 
 from .._checks import flag, scalar
 from .._gate import expect_main, expect_tensor
-from .._given import NodeOutputs, verify_picks, verify_with_coins
 from .._launch import adapter_pdl
+from .._ops.from_probs import NodeOutputs, verify_picks, verify_with_coins
+from .._ops.softmax import softmax as _softmax
 from .._seeds import Floats
-from .._softmax import softmax as _softmax
 
 __all__ = ["chain_speculative_sampling_target_only", "softmax", "verify_chain_greedy"]
 

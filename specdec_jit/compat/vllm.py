@@ -7,8 +7,8 @@ import torch
 from .._checks import MAX_NODES, expect_int, expect_rows, flag, refuse, scalar
 from .._gate import expect_logits, expect_main
 from .._launch import adapter_pdl, launch
+from .._ops.verify import run_verification
 from .._sampling import settings_of
-from .._verify import run_verification
 
 __all__ = ["rejection_sample"]
 
@@ -92,7 +92,7 @@ def rejection_sample(
     cache_rows = 2**62 if draft_logits is None else draft_logits.shape[0]
     gathered = tokens, seeds, offsets, rows, heat, draft_heat
     pdl = adapter_pdl()
-    launch("steps", "vllm_inputs", (*inputs, mapping, drafts, cache_rows), gathered, True, pdl)
+    launch("adapters", "vllm_inputs", (*inputs, mapping, drafts, cache_rows), gathered, True, pdl)
     result = run_verification(
         "verify_chain_by_draft_slot",
         target_logits,
@@ -106,7 +106,7 @@ def rejection_sample(
         enable_pdl=True,  # only our own next kernel is released early
     )
     outputs = new(torch.int64, drafts + 1), new(torch.int32)
-    launch("steps", "vllm_outputs", (result.tokens, result.num_accepted), outputs, True, pdl)
+    launch("adapters", "vllm_outputs", (result.tokens, result.num_accepted), outputs, True, pdl)
     return outputs
 
 

@@ -34,7 +34,7 @@ class Batch:
         self, logits: torch.Tensor, inputs: Any, prefill_len: torch.Tensor, columns: int
     ) -> None:
         self.logits, self.inputs, self.columns = logits, inputs, columns
-        # In the order of `Batch` in ffi/vllm.cc.
+        # In the order of `Batch` in engines/vllm/bind.cc.
         self.tensors = (
             inputs.idx_mapping, inputs.logits_indices, inputs.input_ids, prefill_len,
             inputs.positions, inputs.cu_num_logits, inputs.seq_lens,

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from ..._children import draw_children
+from ..._ops.draft import draw_children
+from ..._ops.tree_utils import tree_mask, tree_positions
+from ..._ops.verify import verify_chain, verify_tree
 from ..._result import VerifyResult
 from ..._seeds import Ints
-from ..._tree_step import tree_mask, tree_positions
-from ..._verify import verify_chain, verify_tree
 from .model import Model
 from .text import Text
 

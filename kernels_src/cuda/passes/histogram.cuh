@@ -1,0 +1,112 @@
+// A team's histogram. Readers count into their own block's bins, and the leaders add them up.
+#pragma once
+
+#include "cuda/warp/team.cuh"
+#include "rules/pass.h"
+
+namespace specdec::cuda {
+
+class Histogram {
+ public:
+  static constexpr int kCount = KeyRange::kBins, kEach = kCount / kLanes;
+
+  // By a warp, before the first use.
+  SPECDEC_INLINE void clear() {
+    for (int bin = lane_id(); bin < kCount; bin += kLanes) take(bin);
+  }
+
+  // Where a bin is one value, its mass follows from its count.
+  SPECDEC_INLINE void add(const KeyRange& range, int key, float logit, float max, float scale) {
+    const uint32_t depth = range.depth(key);
+    if (depth > range.span) return;
+    const uint32_t bin = depth >> range.shift;
+    atomicAdd(&counts_[bin], 1);
+    if (range.shift == 0) return;
+    // Shared memory has no 64-bit add of its own.
+    const uint64_t mass = Amount::mass_of(weight(logit, max, scale));
+    const uint32_t low = uint32_t(mass);
+    const uint32_t high = uint32_t(mass >> 32) + (atomicAdd(&lows_[bin], low) > ~low);
+    if (high) atomicAdd(&highs_[bin], high);
+  }
+
+  // By each leader, once its readers have finished. Takes two rounds of the exchange if the team
+  // has several blocks, whose number is a power of two: each block sums some bins for all.
+  template <class Exchange>
+  SPECDEC_INLINE void total(const Pass& pass, Exchange& exchange, Team team, int& round) {
+    const int lane = pinned_here(lane_id());
+    team.size = pinned_here(team.size), team.rank = pinned_here(team.rank);
+    const Amount* sums = totals_;
+    if (team.size == 1) {
+#pragma unroll 2
+      for (int bin = lane; bin < kCount; bin += kLanes) totals_[slot(bin)] = take(bin);
+      __syncwarp();
+    } else {
+      const int bits = __ffs(team.size) - 1, share = kCount >> bits;
+#pragma unroll
+      for (int i = 0; i < kEach; ++i) {
+        const int bin = i * kLanes + lane;
+        exchange.send(team, round, bin >> (8 - bits), team.rank * share + (bin & share - 1),
+                      take(bin));
+      }
+      const Amount* parts = exchange.template receive<Amount>(team, round++, kCount);
+#pragma unroll 1
+      for (int own = lane; own < share; own += kLanes) {
+        Amount sum{};
+#pragma unroll 2
+        for (int rank = 0; rank < team.size; ++rank) sum = sum + parts[rank * share + own];
+#pragma unroll 2
+        for (int rank = 0; rank < team.size; ++rank) {
+          exchange.send(team, round, rank, slot(team.rank * share + own), sum);
+        }
+      }
+      __syncwarp();
+      sums = exchange.template receive<Amount>(team, round++, kCount);
+    }
+    accumulate(pass, sums, lane);
+  }
+
+  SPECDEC_INLINE Amount down_to(int bin) const { return totals_[slot(bin)]; }
+
+ private:
+  static_assert(kCount == 1 << 8);
+
+  // Lane l has bins kEach l onwards, and reads them without bank conflicts.
+  SPECDEC_INLINE static int slot(uint32_t bin) { return bin % kEach * kLanes + bin / kEach; }
+
+  SPECDEC_INLINE Amount take(int bin) {
+    const Amount amount{uint64_t(highs_[bin]) << 32 | lows_[bin], counts_[bin], 0};
+    counts_[bin] = lows_[bin] = highs_[bin] = 0;
+    return amount;
+  }
+
+  SPECDEC_INLINE void accumulate(const Pass& pass, const Amount* sums, int lane) {
+    const Keys keys(pass.p.row.dtype);
+    Amount own{};
+#pragma unroll 4
+    for (int i = 0; i < kEach; ++i) {
+      Amount amount = sums[i * kLanes + lane];
+      const float logit =
+          pass.range.of_ties ? pass.cutoff.logit : keys.value(pass.range.key_at(lane * kEach + i));
+      const uint64_t each = Amount::mass_of(weight(logit, pass.p.max, pass.p.scale));
+      if (pass.range.shift == 0) amount.mass = amount.count * each;
+      totals_[i * kLanes + lane] = own = own + amount;
+    }
+    Amount through = own;
+#pragma unroll
+    for (int distance = 1; distance < kLanes; distance *= 2) {
+      const Amount earlier{__shfl_up_sync(kAllLanes, through.mass, distance),
+                           __shfl_up_sync(kAllLanes, through.count, distance), 0};
+      if (lane >= distance) through = through + earlier;
+    }
+    const Amount before{through.mass - own.mass, through.count - own.count, 0};
+#pragma unroll 4
+    for (int i = 0; i < kEach; ++i)
+      totals_[i * kLanes + lane] = totals_[i * kLanes + lane] + before;
+    __syncwarp();
+  }
+
+  uint32_t counts_[kCount], lows_[kCount], highs_[kCount];
+  Amount totals_[kCount];
+};
+
+}  // namespace specdec::cuda

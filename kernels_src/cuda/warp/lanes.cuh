@@ -1,0 +1,115 @@
+// What the 32 lanes of a warp do together.
+#pragma once
+
+#include "core/row.h"
+
+namespace specdec::cuda {
+
+constexpr uint32_t kAllLanes = ~0u;
+
+SPECDEC_INLINE int lane_id() { return threadIdx.x % kLanes; }
+
+// The same value, but what is made from it cannot be worked out before a loop, and spilled there.
+SPECDEC_INLINE int pinned_here(int value) {
+  int same;
+  asm volatile("mov.b32 %0, %1;" : "=r"(same) : "r"(value));
+  return same;
+}
+
+// The broadcast tells the compiler that the value is the same in all lanes.
+SPECDEC_INLINE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0); }
+
+// The NaN of `max_or_nan` counts as the largest.
+SPECDEC_INLINE float warp_max(float value) {
+  const int key = __reduce_max_sync(kAllLanes, flip_negative(__float_as_int(value)));
+  return __int_as_float(flip_negative(key));
+}
+
+// A butterfly: every lane adds the same numbers in the same order.
+template <class T>
+SPECDEC_INLINE T warp_sum(T value) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
+SPECDEC_INLINE int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
+
+// The lowest lane of the highest speed. Speeds are not negative.
+SPECDEC_INLINE int fastest_lane(float speed) {
+  const int own = __float_as_int(speed);
+  return __ffs(__ballot_sync(kAllLanes, own == __reduce_max_sync(kAllLanes, own))) - 1;
+}
+
+// The argmax of the speeds in a race (see core/noise.h), first within a lane and then across them.
+struct ArgMax {
+  float speed = 0.f;
+  int index = -1;
+
+  SPECDEC_INLINE void enter(int other, float other_speed) {
+    index = other_speed > speed ? other : index;
+    speed = fmaxf(speed, other_speed);
+  }
+
+  // The lowest index of the highest speed in any lane, or -1 if all speeds were 0.
+  SPECDEC_INLINE int warp_winner() const {
+    const int own = __float_as_int(speed), best = __reduce_max_sync(kAllLanes, own);
+    return __reduce_min_sync(kAllLanes, own == best ? index : INT32_MAX);
+  }
+};
+
+// The `Lanes` of rules/tree.h.
+struct WarpLanes {
+  template <class Test>
+  SPECDEC_INLINE static int first(int begin, int end, Test test) {
+#pragma unroll 1
+    for (; begin < end; begin += kLanes) {
+      const int i = begin + lane_id();
+      const uint32_t passed = __ballot_sync(kAllLanes, i < end && test(i));
+      if (passed) return begin + __ffs(passed) - 1;
+    }
+    return -1;
+  }
+
+  template <class Action>
+  SPECDEC_INLINE static void each(int count, Action action) {
+#pragma unroll 1
+    for (int i = lane_id(); i < count; i += kLanes) action(i);
+    __syncwarp();
+  }
+
+  template <class Value>
+  SPECDEC_INLINE static int64_t sum(int count, Value value) {
+    int64_t total = 0;
+    each(count, [&](int i) { total += value(i); });
+    return warp_sum(total);
+  }
+
+  template <class Value, class Put>
+  SPECDEC_INLINE static void scan(int count, Value value, Put put) {
+    int64_t before = 0;
+#pragma unroll 1
+    for (int first = 0; first < count; first += kLanes) {
+      const int i = first + lane_id();
+      int64_t total = i < count ? value(i) : 0;
+#pragma unroll
+      for (int distance = 1; distance < kLanes; distance *= 2) {
+        const int64_t lower = __shfl_up_sync(kAllLanes, total, distance);
+        if (lane_id() >= distance) total += lower;
+      }
+      if (i < count) put(i, before + total);
+      before += __shfl_sync(kAllLanes, total, kLanes - 1);
+    }
+  }
+
+  template <class T>
+  SPECDEC_INLINE static void store(T& place, const T& value) {
+    __syncwarp();
+    if (lane_id() == 0) place = value;
+    __syncwarp();
+  }
+};
+
+}  // namespace specdec::cuda

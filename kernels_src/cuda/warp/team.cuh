@@ -1,0 +1,158 @@
+// The blocks that share a row: a cluster from sm_90 on, and before that a single block.
+#pragma once
+
+#include "cuda/warp/lanes.cuh"
+
+#if __CUDA_ARCH__ >= 900
+#define SPECDEC_FROM_SM90(...) __VA_ARGS__
+#else
+#define SPECDEC_FROM_SM90(...)
+#endif
+
+namespace specdec::cuda {
+
+// The grid is (blocks per team) x teams, laid out along x.
+struct Team {
+  int size = 1, rank = 0;
+  uint32_t index = blockIdx.x;
+
+  SPECDEC_INLINE Team() {
+    SPECDEC_FROM_SM90(asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(size));
+                      asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+                      asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));)
+  }
+};
+
+// With programmatic dependent launch, the kernel before may still be writing our inputs.
+//
+// Work before the wait takes no time, but the compiler moves it after. So the wait is made to
+// depend on the `prepared` addresses, which are even, by testing that their or is not blockDim.y,
+// which is 1.
+template <class... T>
+SPECDEC_INLINE void wait_for_inputs(const T*... prepared) {
+#if __CUDA_ARCH__ >= 900
+  const uint32_t bits = (0 | ... | reinterpret_cast<uintptr_t>(prepared));
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %0, %1; @p griddepcontrol.wait; }" ::"r"(bits),
+               "r"(blockDim.y)
+               : "memory");
+#endif
+}
+
+// A next kernel that was launched as a dependent then runs beside this one, and has to wait for our
+// outputs by itself. Not all do, so this is only for callers who ask.
+SPECDEC_INLINE void let_next_kernel_start(bool is_wanted) {
+  SPECDEC_FROM_SM90(if (is_wanted) asm volatile("griddepcontrol.launch_dependents;");)
+}
+
+// Like __syncthreads, but warps may reach it from different places in the code, which `bar.sync`
+// does not allow.
+SPECDEC_INLINE void block_sync() {
+  asm volatile("barrier.sync 1, %0;" ::"r"(blockDim.x) : "memory");
+}
+
+// Rounds of 16-byte messages between the blocks of a team. It lives in shared memory.
+//
+// A message is pushed into the receiver's table and counted there by an mbarrier, which takes one
+// trip across the cluster where a barrier and a remote read take three. Rounds alternate between
+// two tables. That is enough if every block sends to every block in each round: then none can be
+// two rounds ahead of another.
+template <int kSlots>
+class Exchange {
+ public:
+  // Every thread calls `open` first, and `await_team` before it sends.
+  SPECDEC_INLINE void open(const Team& team) {
+#if __CUDA_ARCH__ >= 900
+    if (team.size == 1) return;
+    if (threadIdx.x == 0) {
+      for (const uint64_t& counter : counters_) {
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address(&counter)) : "memory");
+      }
+      asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    __syncthreads();
+    asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+#endif
+  }
+
+  SPECDEC_INLINE void await_team(const Team& team) {
+    SPECDEC_FROM_SM90(
+        if (team.size > 1) asm volatile("barrier.cluster.wait.aligned;" :: : "memory");)
+  }
+
+  template <class Message>
+  SPECDEC_INLINE void send(const Team& team, int round, int rank, int slot,
+                           const Message& message) {
+    const uint4 words = bit_cast<uint4>(message);
+    uint4& place = tables_[round & 1][slot];
+    if (team.size == 1) {
+      place = words;
+      return;
+    }
+#if __CUDA_ARCH__ >= 900
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+        " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address_in(rank, &place)),
+        "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w),
+        "r"(address_in(rank, &counters_[round & 1]))
+        : "memory");
+#endif
+  }
+
+  // A warp sends the message that all its lanes hold to every block, this one included.
+  template <class Message>
+  SPECDEC_INLINE void broadcast(const Team& team, int round, int slot, const Message& message) {
+    if (lane_id() < team.size) send(team, round, lane_id(), slot, message);
+    __syncwarp();
+  }
+
+  // In each round, every warp calls either `leave` or `receive`, and warp 0 receives.
+  SPECDEC_INLINE void leave(const Team& team) {
+    if (team.size == 1) block_sync();
+  }
+
+  template <class Message>
+  SPECDEC_INLINE const Message* receive(const Team& team, int round, int count) {
+    if (team.size == 1) {
+      block_sync();
+    } else {
+      await_messages(round, count);
+    }
+    return reinterpret_cast<const Message*>(tables_[round & 1]);
+  }
+
+ private:
+  SPECDEC_INLINE void await_messages(int round, int count) {
+#if __CUDA_ARCH__ >= 900
+    const uint32_t counter = address(&counters_[round & 1]);
+    if (threadIdx.x == 0) {
+      asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(counter),
+                   "r"(count * int(sizeof(uint4)))
+                   : "memory");
+    }
+    for (uint32_t done = 0; !done;) {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2;"
+          " selp.b32 %0, 1, 0, p; }"
+          : "=r"(done)
+          : "r"(counter), "r"(round >> 1 & 1)
+          : "memory");
+    }
+    __syncwarp();
+#endif
+  }
+
+  SPECDEC_INLINE static uint32_t address(const void* shared) {
+    return uint32_t(__cvta_generic_to_shared(shared));
+  }
+
+  SPECDEC_INLINE static uint32_t address_in(int rank, const void* shared) {
+    uint32_t remote;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address(shared)), "r"(rank));
+    return remote;
+  }
+
+  uint4 tables_[2][kSlots];
+  uint64_t counters_[2];
+};
+
+}  // namespace specdec::cuda

@@ -1,0 +1,98 @@
+// The exports behind the vLLM plugin. It makes the outputs and the lists of requests itself.
+#include "engines/vllm/args.h"
+
+#include "ops/verify/call.h"
+
+namespace specdec {
+namespace {
+
+Ids ids_or_null(const Argument& argument) { return argument.is_given() ? argument.ids() : Ids{}; }
+
+Ids at_least(const Argument& argument, int64_t size) {
+  if (argument.rank() != 1 || argument.size(0) < size)
+    argument.bad_shape("[at least " + std::to_string(size) + "]");
+  return argument.ids();
+}
+
+struct CheckedBatch : VllmBatch {
+  int64_t requests, items;  // of the batch, and of the launch
+
+  explicit CheckedBatch(Arguments& call) {
+    if (call.main.rank() != 2) call.main.bad_shape("[rows, V]");
+    const Argument own_slots = call.next("idx_mapping"), indices = call.next("logits_indices"),
+                   ids = call.next("input_ids"), lens = call.next("prefill_len");
+    requests = own_slots.size(0), rows = indices.size(0);
+    inputs = ids.size(0), slot_count = lens.size(0);
+    slots = own_slots.ids(), prefill_lens = at_least(lens, 1);
+    row_inputs = at_least(indices, 1), input_ids = at_least(ids, rows);
+    positions = at_least(call.next("positions"), inputs);
+    cu_rows = at_least(call.next("cu_num_logits"), requests + 1);
+    seq_lens = at_least(call.next("seq_lens"), requests);
+    const Argument list = call.next("requests");
+    items = list.is_given() ? list.size(0) : requests;
+    chosen = ids_or_null(list), copy_rows = ids_or_null(call.next("cu_rows"));
+  }
+
+  void expect_own_logits(const Argument& logits) const {
+    logits.expect_shape({rows, logits.size(1)});
+  }
+};
+
+void verify(PackedArgs values) {
+  Call call(values, "logits");
+  const CheckedBatch batch(call);
+  if (!batch.copy_rows.data) batch.expect_own_logits(call.logits);
+  call.args.requests = batch.items;
+  call.args.nodes = call.next_as<int>();
+  call.args.target = {call.logits.row(), 0, call.logits.stride(0)};
+  call.args.token_limit = call.args.target.first.size;
+  call.args.drafting = Drafting::kWithReplacement;
+  call.args.rule = call.next_as<bool>() ? Rule::kBlock : Rule::kToken;
+  call.read_settings_of_slots(batch.slot_count);
+  const Argument draft = call.next("draft_logits"), mapping = call.next("row_mapping");
+  if (draft.is_given()) {
+    const int64_t rows = mapping.is_given() ? draft.size(0) : batch.slot_count;
+    draft.expect_shape({rows, call.args.nodes - 1, call.args.token_limit});
+    call.args.draft = {draft.row(), draft.stride(0), draft.stride(1)};
+  }
+  const Argument owners = call.next("inverse_row_mapping");
+  call.read_setting(kDraftTemperature, call.next("draft_temperature"));
+
+  VllmArgs args{call.args, batch};
+  if (mapping.is_given()) {
+    args.draft_rows = draft.size(0);
+    args.draft_row_of_slot = at_least(mapping, batch.slot_count);
+    args.slot_of_draft_row = at_least(owners, args.draft_rows);
+  }
+  const Argument sampled = call.next_written("sampled");
+  if (args.nodes > kMaxNodes)
+    sampled.bad_shape("[B, K + 1] with K at most " + std::to_string(kMaxNodes - 1));
+  args.sampled = sampled.ids_for_each(batch.requests, args.nodes);
+  args.num_sampled = call.next_output<int32_t>("num_sampled", {batch.requests});
+  args.num_rejected = call.next_output<int32_t>("num_rejected", {batch.requests});
+  args.row_tokens = ids_or_null(call.next_written("row_tokens"));
+  args.faults = call.next_output<int32_t>("faults", {batch.slot_count, 2});
+  if (batch.items > 0) run(args, call.launch());
+}
+
+void copy_requests(PackedArgs values) {
+  Arguments call(values, "logits");
+  const CheckedBatch batch(call);
+  batch.expect_own_logits(call.main);
+  VllmCopy step{batch, {call.main.row(), 0, call.main.stride(0)}, call.next_as<int>()};
+  const Argument copy = call.next_written("copy");
+  step.copy = copy.data(), step.widens = copy.width() == 4;
+  for (Ids* output : {&step.out_slots, &step.out_sources, &step.out_row_slots, &step.out_depths,
+                      &step.out_input_ids, &step.out_positions}) {
+    *output = call.next("an output").ids();
+  }
+  const int64_t items = batch.items * step.nodes * tile_count(step.logits.first.size);
+  if (items > kMaxRequests) call.main.bad_value(too_many_rows());
+  if (items > 0) run(step, items, call.launch());
+}
+
+}  // namespace
+}  // namespace specdec
+
+SPECDEC_EXPORT(verify)
+SPECDEC_EXPORT(copy_requests)

@@ -1,0 +1,46 @@
+// Draws the children of one node from its row of draft logits, with one pass for each.
+#pragma once
+
+#include "ops/verify/args.h"
+
+namespace specdec {
+
+// `args.target` holds the rows, `args.tokens` their node numbers, and `args.out_tokens` has a row
+// of `args.children` tokens for each. `chosen` has room for as many nodes.
+template <class Passes>
+SPECDEC_INLINE void draw_children(const VerifyArgs& args, const Request& request, int row,
+                                  Passes& passes, Node* chosen) {
+  using Lanes = typename Passes::Lanes;
+  const int count = args.children;
+  const int64_t node = args.tokens.get(request.index, row);
+  const Drafting drafting = request.scale > 0.f ? args.drafting : Drafting::kFixed;
+  bool exhausted = request.status || uint64_t(node) >= kMaxNodes;
+  for (int turn = 0; turn < count; ++turn) {
+    // The sampled child of a mixed node is drawn last and verified first.
+    const int child = drafting == Drafting::kMixed && turn + 1 == count
+                          ? 0
+                          : turn + (drafting == Drafting::kMixed);
+    Pass pass{};
+    pass.kind = Pass::kRowStats;
+    pass.p.row = args.target.at(request.index, row);
+    pass.argmax = drafting == Drafting::kFixed || (drafting == Drafting::kMixed && child > 0);
+    pass.draws = !pass.argmax;
+    pass.p.scale = pass.draws ? request.scale : 0.f;
+    pass.noise =
+        Noise::of(request.key, request.offset, Purpose::kDraft, int(node)).for_child(child);
+    pass.without = {chosen, 0, 0, drafting == Drafting::kWithReplacement ? 0 : turn};
+    int token = Node::kUnused;
+    if (!exhausted) {
+      passes.start(pass);
+      const Reduction reduction = passes.finish(pass).p;
+      exhausted = !is_finite(reduction.max);
+      if (!exhausted) token = reduction.token;
+    }
+    Lanes::store(chosen[turn].token, token);
+    Lanes::store(chosen[turn].parent, int16_t(0));
+    Lanes::each(1,
+                [&](int) { args.out_tokens.put(request.index * args.nodes + row, child, token); });
+  }
+}
+
+}  // namespace specdec

@@ -1,0 +1,244 @@
+// The arguments that all verifications share.
+#pragma once
+
+#include <utility>
+#include <vector>
+
+#include "ffi/arguments.h"
+#include "ops/verify/args.h"
+
+namespace specdec {
+
+// Reads the values of a call into `args`.
+class Call : public Arguments {
+ public:
+  using Arguments::Arguments;
+
+  const Argument& logits = main;  // the target's
+  VerifyArgs args{};
+  uint32_t settings_by_slot = ~0u;  // a bit for each SettingName that `slots` indexes, if given
+
+  // All that chains and trees have in common, up to the launch.
+  void read_verification(int draft_rows) {
+    can_stop_ = true;
+    read_target(next("cu_rows"));
+    read_sampling();
+    if (next_as<bool>()) read_draft(draft_rows);
+    read_rule();
+    read_result();
+  }
+
+  void read_target(const Argument& cu_rows) {
+    const Row first = logits.row();
+    if (cu_rows.is_given()) {
+      if (logits.rank() != 2) logits.bad_shape("[rows, V] when cu_rows is given");
+      cu_rows.expect_shape({args.requests + 1});
+      args.cu_rows = cu_rows.ids();
+      args.packed_rows = logits.size(0);
+    } else {
+      logits.expect_shape({args.requests, args.nodes, first.size});
+    }
+    set_target(first);
+  }
+
+  void set_target(const Row& first) {
+    args.target = like_target(logits, first);
+    args.token_limit = first.size;
+  }
+
+  // Each request's one row is the one that its slot names.
+  void set_target_by_slot() {
+    args.target_by_slot = true;
+    args.target.row_stride = std::exchange(args.target.request_stride, 0);
+    slot_count_ = logits.size(0);
+  }
+
+  void read_sampling() { read_sampling(next("slots")); }
+
+  void read_sampling(const Argument& slots) {
+    if (slots.is_given()) {
+      slots.expect_shape({args.requests});
+      args.slots = slots.ids();
+      has_slots_ = true;
+    } else {
+      slot_count_ = args.requests;
+    }
+    read_settings();
+    read_bitmask(next("token_bitmask"));
+  }
+
+  // For a layout that finds each request's slot in a way of its own.
+  void read_settings_of_slots(int64_t count) {
+    has_slots_ = true, slot_count_ = count;
+    read_settings();
+  }
+
+  void read_setting(SettingName name, const Argument& argument) {
+    const SettingRow row = setting_row(name);
+    const uint64_t off = row.is_real() ? bit_cast<uint64_t>(double(row.off)) : row.off;
+    Setting& setting = args.settings[name] = {nullptr, 0, off, true};
+    const bool is_ignored = row.needs == Needs::kStopping && !can_stop_;
+    if (!argument.is_given() || is_ignored) return;
+    if (row.kind == SettingKind::kConvention) {
+      args.convention = Convention(argument.integer());
+    } else if (row.kind == SettingKind::kTokenList) {
+      read_stop_tokens(argument);
+    } else {
+      setting = argument.numbers(row);
+      if (argument.is_tensor() && argument.rank() > 0) index_setting(name, argument, setting);
+    }
+    if (!argument.is_tensor() && setting.constant == off) return;
+    args.has_filters |= row.needs == Needs::kFilters;
+    cuts_ |= row.needs == Needs::kStopping;
+  }
+
+  // Only a call that has any of these passes them. `rows` is how many rows of q a request has.
+  void read_draft(int rows) {
+    const Argument as_logits = next("draft_logits"), as_probs = next("draft_probs"),
+                   temperature = next("draft_temperature"), places = next("draft_vocabulary");
+    const int64_t mapped_size = next_as<int64_t>();
+    const Argument& draft = as_probs.is_given() ? as_probs : as_logits;
+    if (as_logits.is_given() && as_probs.is_given()) {
+      as_probs.bad_value("and draft_logits exclude each other");
+    }
+    if (temperature.is_given()) {
+      if (!as_logits.is_given()) temperature.bad_value("applies only to draft_logits");
+      read_setting(kDraftTemperature, temperature);
+    }
+    if (!draft.is_given()) {
+      if (places.is_given()) places.bad_value("applies only to draft_logits or draft_probs");
+      return;
+    }
+    Row first = draft.row();
+    first.holds_probabilities = as_probs.is_given();
+    draft.expect_shape({slots_of(draft), rows, places.is_given() ? mapped_size : first.size});
+    args.draft = {first, draft.stride(0), draft.stride(1)};
+    const int size = args.target.first.size;
+    if (!places.is_given()) {
+      args.token_limit = greater(size, first.size);
+    } else if (places.size(0) <= size) {
+      args.vocabulary_map = {reinterpret_cast<const int32_t*>(places.data()), int(places.size(0))};
+    } else {
+      places.bad_value("maps to id " + std::to_string(places.size(0) - 1) +
+                       ", but the target has " + std::to_string(size) + " tokens");
+    }
+    args.has_options |= places.is_given() || first.size != size;
+  }
+
+  void read_result() {
+    const int64_t requests = args.requests;
+    const bool logprobs = next_as<bool>();
+    args.out_tokens = next_output<int32_t>("out.tokens", {requests, args.nodes});
+    args.out_accepted = next_output<int32_t>("out.num_accepted", {requests});
+    args.out_status = next_output<int32_t>("out.status", {requests});
+    read_optional(args.out_logprobs, "out.logprobs", logprobs, {requests, args.nodes});
+    args.wants_logprobs = args.out_logprobs.data;
+    read_optional(args.out_emitted, "out.num_emitted", cuts_, {requests});
+    read_optional(args.out_finish, "out.finish", cuts_, {requests});
+    const Argument nodes = next_written("out.nodes");
+    if (args.parents.data) args.out_nodes = nodes.output<int32_t>({requests, args.nodes});
+  }
+
+  void read_rule() {
+    args.rule = Rule(next_as<int>());
+    if (args.ranks.data) args.rule = Rule::kLongest;
+    const Argument threshold = next("typical_threshold"), alpha = next("typical_alpha");
+    args.typical_threshold = threshold.fraction(), args.typical_alpha = alpha.fraction();
+    const bool with_q = args.draft.first.data;
+    args.has_options |= with_q ? args.parents.data != nullptr : explores(args.rule);
+  }
+
+  void verify() {
+    if (args.requests > kMaxRequests) logits.bad_value(too_many_rows());
+    if (args.requests == 0) return;
+    if (slot_count_ == 0)
+      logits.bad_value("has requests, but the tensors that slots indexes are empty");
+    args.slot_count = slot_count_.value_or(INT64_MAX);
+    args.releases_early = releases_early();
+    run(args, launch());
+  }
+
+ private:
+  static constexpr int kMaxStopTokens = 1024;
+
+  // How long the tensors with an entry per request must be. With slots, the first one decides.
+  int64_t slots_of(const Argument& tensor) {
+    if (!slot_count_) slot_count_ = tensor.size(0);
+    return *slot_count_;
+  }
+
+  // The fields of `Sampling`, which come in an array or else one by one, and then the seed that was
+  // drawn if it has none.
+  void read_settings() {
+    args.seed_is_shared = true;
+    read_group([&] {
+      for (int name = 0; name < kSamplingFields; ++name) {
+        read_setting(SettingName(name), next(setting_row(name).name));
+      }
+    });
+    if (const Argument drawn = next("seed"); drawn.is_given()) read_setting(kSeed, drawn);
+    args.settings[kDraftTemperature] = args.settings[kTemperature];
+  }
+
+  // Completes a setting that has an entry for each request or slot.
+  void index_setting(SettingName name, const Argument& argument, Setting& setting) {
+    setting.by_slot = has_slots_ && settings_by_slot >> name & 1;
+    const int64_t count = setting.by_slot ? slots_of(argument) : args.requests;
+    if (!argument.has_shape({count}) && !argument.has_shape({count, 1})) {
+      argument.bad_shape("[" + std::to_string(count) + "], one value per " +
+                         (setting.by_slot ? "slot" : "request"));
+    }
+    setting.stride = argument.stride(0);
+    if (name == kSeed) args.seed_is_shared = false;
+  }
+
+  void read_stop_tokens(const Argument& stops) {
+    if (stops.rank() != 1 && (stops.rank() != 2 || stops.size(0) != slots_of(stops))) {
+      stops.bad_shape("[S] or [" + std::to_string(slot_count_.value_or(args.requests)) + ", S]");
+    }
+    if (stops.size(-1) > kMaxStopTokens) {
+      stops.bad_value("has more than " + std::to_string(kMaxStopTokens) + " ids for a request");
+    }
+    args.stop_tokens = stops.ids();
+    if (stops.rank() == 1) args.stop_tokens.stride = 0;
+    args.stop_count = int(stops.size(-1));
+  }
+
+  // The strides of a tensor that has a row for each of the target's.
+  Rows like_target(const Argument& tensor, const Row& first) const {
+    if (args.cu_rows.data) return {first, 0, tensor.stride(0)};
+    return {first, tensor.stride(0), tensor.rank() == 3 ? tensor.stride(1) : 0};
+  }
+
+  void read_bitmask(const Argument& mask) {
+    if (!mask.is_given()) return;
+    if (!mask.has_dtype(kDLInt, 32)) mask.bad_type("int32");
+    const auto shape = logits.shape();
+    std::vector<int64_t> needed(shape.begin(), shape.end());
+    needed.back() = (needed.back() + 31) / 32;
+    if (mask.rank() != logits.rank() || mask.size(-1) < needed.back() ||
+        !std::equal(needed.begin(), needed.end() - 1, mask.shape().begin())) {
+      mask.bad_shape(shape_text(needed) + ", a bit for each of the target's logits");
+    }
+    if (needed.back() > 1 && mask.stride(-1) != 4)
+      mask.bad_value("must be contiguous in its last dimension");
+    args.allowed = like_target(mask, {mask.data()});
+    args.has_options = true;
+  }
+
+  template <class T>
+  void read_optional(Output<T>& output, const char* name, bool needed,
+                     std::initializer_list<int64_t> shape) {
+    const Argument out = next_written(name);
+    if (!needed && !out.is_given()) return;
+    output = out.output<T>(shape);
+    args.has_options = true;
+  }
+
+  std::optional<int64_t> slot_count_;
+  bool has_slots_ = false;
+  bool can_stop_ = false;  // an op that emits one token ignores the settings that end a run
+  bool cuts_ = false;
+};
+
+}  // namespace specdec

@@ -1,0 +1,26 @@
+#include "ops/verify/cpu.h"
+
+#include "core/launch.h"
+#include "ops/draft/children.h"
+
+namespace specdec {
+
+void run(const VerifyArgs& args, const Launch& launch) {
+  cpu::Workspace work(args, launch.schedule);
+  for (int64_t index = 0; index < args.requests; ++index) {
+    const Span span = span_of(args, index);
+    const SettingValues values(StoredSettings{args, index, span.slot}, settings_read(true));
+    const Request request(args, index, span, values);
+    if (args.children) {
+      for (int row = 0; row < args.nodes; ++row)
+        draw_children(args, request, row, work.passes, work.scratch.nodes);
+      continue;
+    }
+    for (int n = 0; n < args.nodes; ++n) {
+      read_node(args, index, n, args.parents.data, work.scratch.nodes[n]);
+    }
+    work.verify(args, request);
+  }
+}
+
+}  // namespace specdec

@@ -1,0 +1,58 @@
+// How a verification kernel gets at its request, in the layout of the public API. An engine's
+// layout specialises `Inputs` for its own arguments.
+#pragma once
+
+#include "cuda/warp/team.cuh"
+#include "ops/verify/args.h"
+
+namespace specdec::cuda {
+
+// The source of `SettingValues`, when each lane has loaded one setting.
+template <class Traits>
+struct LaneValues {
+  static constexpr uint32_t kNames = settings_read(Traits::kFilters);
+
+  Number own;
+
+  SPECDEC_INLINE static Setting own_setting(const VerifyArgs& args) {
+    return args.settings[kNames >> lane_id() & 1 ? lane_id() : 0];
+  }
+
+  SPECDEC_INLINE float real(int name) const { return __shfl_sync(kAllLanes, own.real(), name); }
+  SPECDEC_INLINE int64_t integer(int name) const {
+    return __shfl_sync(kAllLanes, own.integer(), name);
+  }
+};
+
+template <class Traits, class Args>
+struct Inputs {
+  // By a reader, before it reads `first_row`.
+  SPECDEC_INLINE static void await(const Args& args, const char* first_row) {
+    wait_for_inputs(first_row);
+    let_next_kernel_start(args.releases_early);
+  }
+
+  // By a leader. Each lane fetches one setting and one node, ahead of the readers' flood of loads.
+  SPECDEC_INLINE static Request fetch(const Args& args, uint32_t index, Node* nodes) {
+    const Setting own_setting = LaneValues<Traits>::own_setting(args);
+    const bool by_slot = own_setting.by_slot;
+    const Cell setting_cell = own_setting.at(by_slot ? 0 : index);
+    const NodeCells node_cells(args, index, lane_id(), Traits::kTakesTrees);
+    wait_for_inputs(setting_cell.address, node_cells.token.address, node_cells.parent.address);
+    Number setting = setting_cell.load();
+    const Number token = node_cells.token.load(), parent = node_cells.parent.load();
+    let_next_kernel_start(args.releases_early);
+    const Span span = span_of(args, index);
+    if (by_slot) setting = own_setting.at(span.slot).load();
+    if (!Traits::kDrawsChildren) {
+      if (lane_id() < args.nodes)
+        fill_node(args, lane_id(), token.integer(), parent.integer(), nodes[lane_id()]);
+      WarpLanes::each(args.nodes - kLanes, [&](int n) {
+        read_node(args, index, kLanes + n, Traits::kTakesTrees, nodes[kLanes + n]);
+      });
+    }
+    return Request(args, index, span, {LaneValues<Traits>{setting}, LaneValues<Traits>::kNames});
+  }
+};
+
+}  // namespace specdec::cuda

@@ -1,0 +1,94 @@
+// Hands an opened node from a scout to its walker through global memory. mailbox_lease.h says how
+// launches share the mailboxes.
+#pragma once
+
+#include "cuda/warp/lanes.cuh"
+#include "ops/verify/mailbox_lease.h"
+#include "rules/tree.h"
+
+namespace specdec::cuda {
+
+// Each cell carries two words of the message and the tag, and is stored and loaded as a whole. So
+// no fence is needed, and delivery takes one store and one load. Only the first `kCells` travel.
+class Mailbox {
+ public:
+  // By a whole warp, well before the message is due, so that delivery does not wait for memory.
+  template <int kCells>
+  SPECDEC_INLINE void prefetch() const {
+    if (lane_id() < kCells) asm volatile("prefetch.global.L2 [%0];" ::"l"(address(lane_id())));
+  }
+
+  // By a whole warp.
+  template <int kCells>
+  SPECDEC_INLINE void post(uint64_t tag, const OpenedNode& opened) {
+    if (lane_id() >= kCells) return;
+    const uint32_t* words = reinterpret_cast<const uint32_t*>(&opened) + 2 * lane_id();
+    asm volatile(
+        "{ .reg .b128 cell; mov.b128 cell, {%1, %2};"
+        " st.relaxed.gpu.global.b128 [%0], cell; }" ::"l"(address(lane_id())),
+        "l"(uint64_t(words[1]) << 32 | words[0]), "l"(tag)
+        : "memory");
+  }
+
+  // By one lane. If the message has not come after `polls` looks, `opened` means nothing.
+  template <int kCells>
+  SPECDEC_INLINE bool collect(uint64_t tag, int polls, OpenedNode& opened) const {
+    Cell got[kCells];
+    uint64_t differences;
+#pragma unroll 1
+    do {
+#pragma unroll
+      for (int i = 0; i < kCells; ++i) {
+        asm volatile(
+            "{ .reg .b128 cell; ld.relaxed.gpu.global.b128 cell, [%2];"
+            " mov.b128 {%0, %1}, cell; }"
+            : "=l"(got[i].words), "=l"(got[i].tag)
+            : "l"(address(i))
+            : "memory");
+      }
+      differences = 0;
+#pragma unroll
+      for (const Cell& cell : got) differences |= cell.tag ^ tag;
+    } while (differences && --polls > 0);
+#pragma unroll
+    for (int i = 0; i < 2 * kCells; ++i) {
+      reinterpret_cast<uint32_t*>(&opened)[i] = uint32_t(got[i / 2].words >> i % 2 * 32);
+    }
+    return !differences;
+  }
+
+ private:
+  struct alignas(16) Cell {
+    uint64_t words, tag;
+  };
+
+  SPECDEC_INLINE size_t address(int cell) const { return __cvta_generic_to_global(cells_ + cell); }
+
+  static_assert(OpenedNode::kAllWords % 2 == 0);
+  Cell cells_[OpenedNode::kAllWords / 2];
+};
+
+static __device__ Mailbox mailboxes[kMailboxes];
+static __device__ unsigned long long run_counters[kRunCounters];
+
+SPECDEC_INLINE Mailbox& mailbox_of(const MailboxLease& lease, uint32_t request, int scout) {
+  return mailboxes[(lease.first_mailbox + request * lease.scouts + scout) % kMailboxes];
+}
+
+// Once in each block, by warp 0. Lane 0 gets the ticket. A run's blocks together add exactly
+// one step to the counter, so in whatever order they come, they all find it within the same step.
+SPECDEC_INLINE uint64_t draw_ticket(const MailboxLease& lease) {
+  if (!lease.counter || lane_id() > 0) return lease.serial;
+  // Were the address plainly the same in all lanes, the compiler would wait here for the result.
+  return atomicAdd(&run_counters[lease.counter + threadIdx.x],
+                   blockIdx.x ? 1 : kRunStep - (gridDim.x - 1));
+}
+
+SPECDEC_INLINE uint64_t tag_of(const MailboxLease& lease, uint64_t ticket) {
+  return ticket / kRunStep * kRunStep | lease.counter;
+}
+
+// A launch with scouts has at most two teams for each mailbox.
+static_assert(kRunCounters <= kRunStep && 2 * kMailboxes * kMaxTeamBlocks <= kRunStep);
+
+}  // namespace specdec::cuda

@@ -1,0 +1,147 @@
+// One request from its first node to its outputs.
+#pragma once
+
+#include <algorithm>
+
+#include "ops/verify/args.h"
+#include "rules/distributions.h"
+
+namespace specdec {
+
+// A request's working memory: `nodes` of each of the two arrays.
+struct Scratch {
+  Node* nodes;
+  PausedVisit<float>* stack;
+
+  SPECDEC_INLINE Scratch(void* memory, int count)
+      : nodes(static_cast<Node*>(memory)),
+        stack(reinterpret_cast<PausedVisit<float>*>(nodes + count)) {}
+
+  static constexpr size_t bytes(int count, Rule rule) {
+    const size_t visit = rule == Rule::kToken ? 0 : sizeof(PausedVisit<float>);
+    return count * (sizeof(Node) + visit);
+  }
+
+  static size_t bytes(const VerifyArgs& args) {
+    return bytes(std::max(args.nodes, args.children), args.rule);
+  }
+};
+
+template <class Passes>
+class Verifier {
+ public:
+  using Lanes = typename Passes::Lanes;
+  static constexpr bool kOptions = Passes::kOptions;
+
+  // The nodes of `scratch` have been filled by `read_node`.
+  SPECDEC_INLINE Verifier(const VerifyArgs& args, const Request& request, Passes& passes,
+                          const Scratch& scratch)
+      : args_(args),
+        request_(request),
+        tree_{scratch.nodes, request.span.rows,
+              Passes::kTakesChains && (!Passes::kTakesTrees || !args.parents.data), args.nodes},
+        dists_(args, request, passes, tree_),
+        walk_(tree_, dists_.drafting(), dists_.rule(), scratch.stack) {}
+
+  // The node that has to be open before `advance`.
+  SPECDEC_INLINE int node() const { return walk_.node; }
+  SPECDEC_INLINE void leap(int last_opened) { walk_.leap(last_opened); }
+  SPECDEC_INLINE bool advance() { return walk_.advance(dists_); }
+
+  // Opening a node takes these two calls, so that a GPU does nothing before it starts on the rows.
+  SPECDEC_INLINE void ask_for(int node) {
+    // An unused node is never reached, unless it is the root of a request that has no rows.
+    const bool used = node < tree_.size && tree_.nodes[node].token >= 0;
+    finished_ = used && finish_after(tree_.nodes[node].token, tree_.depth_of(node)) != kGoesOn;
+    asked_ = used && !finished_;
+    if (asked_) dists_.ask_for(node);
+  }
+
+  SPECDEC_INLINE void open(int node) {
+    OpenedNode opened{0, finished_ ? OpenedNode::kFinished : 0};
+    if (asked_) {
+      if (node == 0) tree_status_ = check_tree();
+      opened = dists_.open(node);
+    }
+    Lanes::store(tree_.nodes[node].opened, opened);
+  }
+
+  // These hold once the walk has ended.
+
+  SPECDEC_INLINE int accepted() const { return walk_.depth; }
+  SPECDEC_INLINE int status() const { return request_.status | walk_.status | tree_status_; }
+
+  SPECDEC_INLINE int emitted_token(int depth) const {
+    return depth < walk_.depth       ? tree_.nodes[walk_.node_at(depth + 1)].token
+           : depth < emitted_count() ? walk_.token
+                                     : -1;
+  }
+
+  SPECDEC_INLINE void write() const {
+    const int64_t index = request_.index;
+    const int emitted = emitted_count();
+    const int last = emitted > walk_.depth ? walk_.token : tree_.nodes[walk_.node].token;
+    const Finish finish = finish_after(last, emitted);
+    Lanes::each(args_.nodes, [&](int depth) {
+      const int token = emitted_token(depth);
+      args_.out_tokens.put(index, depth, token);
+      if (!tree_.is_chain)
+        args_.out_nodes.put(index, depth, depth <= walk_.depth ? walk_.node_at(depth) : -1);
+      if (kOptions && args_.out_logprobs.data) {
+        args_.out_logprobs.put(
+            index, depth, token < 0 ? 0.f : dists_.log_probability(walk_.node_at(depth), token));
+      }
+      if (depth > 0) return;
+      args_.out_accepted.put(index, 0, walk_.depth);
+      args_.out_status.put(index, 0, status());
+      if (kOptions)
+        args_.out_emitted.put(index, 0, emitted), args_.out_finish.put(index, 0, finish);
+    });
+  }
+
+ private:
+  SPECDEC_INLINE int emitted_count() const {
+    return walk_.depth + (!kOptions || walk_.token != OpenedNode::kFinished);
+  }
+
+  // Whether the request ends once it has emitted `count` tokens, the last being `token`.
+  SPECDEC_INLINE Finish finish_after(int token, int count) const {
+    if (!kOptions) return kGoesOn;
+    const int stop = Lanes::first(0, count > 0 ? args_.stop_count : 0, [&](int i) {
+      return args_.stop_tokens.get(request_.span.slot, i) == token;
+    });
+    return stop != kNone ? kStopToken : count >= request_.budget ? kOutOfBudget : kGoesOn;
+  }
+
+  SPECDEC_INLINE int check_tree() const {
+    const auto first = [&](auto test) {
+      return Lanes::first(0, tree_.size, [&](int n) { return test(tree_.nodes[n]); });
+    };
+    if (tree_.is_chain) {
+      // Whatever follows the end of a chain is padding, and may hold anything.
+      const int end = first([](const Node& n) { return n.token < 0; });
+      return end != kNone && tree_.nodes[end].token == Node::kOutOfRange ? kBadToken : 0;
+    }
+    const int wild = first([](const Node& n) { return n.token == Node::kOutOfRange; });
+    const int lost = first(
+        [](const Node& n) { return n.token != Node::kUnused && n.parent == Node::kOutOfRange; });
+    return (wild != kNone ? kBadToken : 0) | (lost != kNone ? kBadTree : 0);
+  }
+
+  const VerifyArgs& args_;
+  const Request& request_;
+  const Tree<Lanes> tree_;
+  Distributions<Passes> dists_;
+  Walk<Lanes, Distributions<Passes>> walk_;
+  int tree_status_ = 0;
+  bool asked_ = false, finished_ = false;
+};
+
+// An engine's layout overloads this for its own arguments.
+template <class Passes>
+SPECDEC_INLINE void write_result(const VerifyArgs&, const Request&,
+                                 const Verifier<Passes>& verifier) {
+  verifier.write();
+}
+
+}  // namespace specdec

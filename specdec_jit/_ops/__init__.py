@@ -1,0 +1,1 @@
+"""The ops. Each module states a contract, allocates the outputs and launches a kernel."""

@@ -1,0 +1,59 @@
+"""Draws the next layer of a tree."""
+
+import torch
+
+from .._checks import MAX_NODES, expect_rows, expect_vocabulary, scalar
+from .._gate import expect_main
+from .._launch import launch
+from .._sampling import settings_of
+from .._seeds import Floats, Ints, seed_unless_given
+from .verify import drafting_code
+
+
+def draw_children(
+    draft_logits: torch.Tensor,
+    nodes: torch.Tensor,
+    count: int,
+    *,
+    drafting: str | None = None,
+    temperature: Floats = 1.0,
+    seed: Ints | None = None,
+    offset: Ints | None = None,
+    generator: torch.Generator | None = None,
+    enable_pdl: bool | None = False,
+) -> torch.Tensor:
+    """Draw `count` children for each of M nodes, in the order that `verify_tree` expects them.
+
+    Pass the same `seed` and `offset` as to the step's verification. The random numbers are the
+    drafter's own, differ from node to node, and are new whenever `offset` is, which the block rule
+    needs to stay exact from step to step. That holds for chains too, with a `count` of 1.
+
+    Args:
+        draft_logits: [B, M, V]. Each row is read once per child.
+        nodes: [M] or [B, M]: the number of each row's node in its tree, distinct within a step.
+        count: from 1 to 1023. A node may use just its first few children, unless they are "mixed".
+        drafting: None for the top tokens, best first, or as in `verify_tree`.
+        temperature: the verification's `draft_temperature`. 0 gives the top tokens.
+
+    Returns:
+        int32 [B, M, count]. A child is -1 if no possible token is left for it, or if its row,
+        temperature or node number is bad.
+    """
+    draft_logits, count = expect_main("draft_logits", draft_logits), scalar("count", count)
+    if draft_logits.dim() != 3 or draft_logits.shape[1] > MAX_NODES:
+        shape = list(draft_logits.shape)
+        raise ValueError(f"draft_logits must have shape [B, M, V] with M at most 1024, got {shape}")
+    batch, rows, _ = draft_logits.shape
+    expect_vocabulary("draft_logits", draft_logits)
+    expect_rows("draft_logits", batch * rows)
+    if type(count) not in (int, torch.SymInt) or not 1 <= count < MAX_NODES:
+        raise ValueError(f"count must be an int from 1 to 1023, got {count!r}")
+    code = 0 if drafting is None else drafting_code(drafting)
+    settings, passed = settings_of(None, temperature, seed=seed, offset=offset)
+    drawn = (
+        seed_unless_given(settings, generator, draft_logits) if code or seed is not None else None
+    )
+    out = draft_logits.new_empty((batch * rows, count), dtype=torch.int32)
+    inputs = draft_logits, nodes, count, code, None, *passed, drawn, None
+    launch("draft", "draw_children", inputs, (out,), True, enable_pdl)
+    return out.view(batch, rows, count)

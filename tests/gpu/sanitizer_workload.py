@@ -1,0 +1,87 @@
+"""Runs every kernel, kind of tile and kind of schedule once, for compute-sanitizer to watch.
+
+The argument is the most blocks that may share a row, or 0 for no limit.
+"""
+
+import sys
+
+import torch
+
+import helpers
+from call_kinds import KINDS, mixed_batch, verify
+from compat.test_tensorrt_llm import example
+from helpers import NAN, each_tensor
+from ops.test_tree_utils import extraction
+from peer_inputs import adapter_inputs, call_every_adapter
+from plugins.test_vllm_layout import Layout
+from specdec_jit import (
+    DraftVocabulary,
+    compaction,
+    draw_children,
+    extract_draft_tokens,
+    softmax,
+    tree_mask,
+    tree_positions,
+)
+from specdec_jit.compat.tensorrt_llm import eagle_sample_and_accept_draft_tokens
+
+SCHEDULES = [(0, 0, 0), (1, 8, 3), (4, 2, 1), (16, 2, 2), (4, 2, 3, 1)]
+ROWS = [
+    (1027, torch.float16),
+    (1031, torch.float32),
+    (5003, torch.bfloat16),
+    (9000, torch.float16),
+    (135000, torch.bfloat16),
+]
+
+
+def schedule(blocks=0, warps=0, teams=0, polls=0):
+    most = int(sys.argv[1])
+    return helpers.schedule(min(blocks or most, most) if most else blocks, warps, teams, polls)
+
+
+torch.manual_seed(0)
+for size, dtype in ROWS:
+    for turn, kind in enumerate(KINDS):
+        arguments = mixed_batch(5, size, dtype, kind) | {"logprobs": kind[-1] is True}
+        arguments["target_logits"][3, 1, 3] = NAN
+        arguments.get("tokens", arguments.get("draft_tokens"))[2, 1] = size
+        arguments = each_tensor(arguments, torch.Tensor.cuda)
+        if kind[1] == "mixed":
+            arguments["draft_vocabulary"] = DraftVocabulary(torch.arange(size).cuda())
+        if turn % 3 == 1:
+            arguments["slots"] = torch.tensor([3, 1, 9, 0, 2]).cuda()
+        for shape in SCHEDULES if size < 10000 else [SCHEDULES[turn % len(SCHEDULES)]]:
+            with schedule(*shape):
+                verify(arguments)
+    for shape in SCHEDULES:
+        with schedule(*shape):
+            for rows in (arguments["target_logits"][:, 0], arguments["target_logits"][0].float()):
+                softmax(rows[:5], arguments["temperature"], True)
+            draw_children(arguments["target_logits"], torch.arange(7).cuda(), 3, drafting="mixed")
+with torch.device("cuda"):
+    for turn, (size, dtype) in enumerate(ROWS):
+        for rule in (None, "token", "block"):
+            layout = Layout(6, size, dtype, rule)
+            layout.batch["idx_mapping"][4], layout.batch["logits_indices"][0] = 99, -5
+            with schedule(*SCHEDULES[turn % len(SCHEDULES)]):
+                layout.verify(filters=turn % 2 == 0)
+                layout.verify(chosen=[1, 4, 5], copied=torch.float32)
+        layout.copy([0, 3], dtype)
+    softmax(torch.randn(5, 7))
+    softmax(torch.randn(400, 4096))  # in one staggered wave
+    softmax(torch.randn(5000, 1032).half())  # in several
+    parents = torch.tensor([[-1, 0, 0, 1, 77]])
+    (
+        tree_mask(parents),
+        tree_mask(parents, packed=True),
+        tree_positions(parents),
+        compaction(parents),
+    )
+    extract_draft_tokens(**extraction())
+    eagle_sample_and_accept_draft_tokens(*example())
+    for size, warps in [(7, 0), (5003, 3), (135000, 0)]:
+        with schedule(warps=warps):
+            call_every_adapter(*adapter_inputs(3, size))
+torch.cuda.synchronize()
+print("finished")
