@@ -13,6 +13,7 @@ from ._ops.tree_utils import Compaction, compaction, extract_draft_tokens, tree_
 from ._ops.verify import verify_chain, verify_tree
 from ._result import Finish, Status, VerifyResult
 from ._sampling import Sampling
+from ._variants import warm_up
 from ._vocabulary import DraftVocabulary
 
 __version__ = "0.1.0"
@@ -36,4 +37,5 @@ __all__ = [
     "tree_positions",
     "verify_chain",
     "verify_tree",
+    "warm_up",
 ]

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 import time
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
@@ -12,13 +13,14 @@ import torch
 
 from . import __version__
 from ._jit import settings
-from ._jit.cache import Cache
+from ._jit.cache import Cache, Entry
 from ._jit.errors import BuildError
 from ._jit.ffi import tvm_ffi
-from ._jit.loader import prebuild
-from ._jit.spec import CPU, Target
+from ._jit.loader import Prebuilder
+from ._jit.spec import CPU, Target, digest_of, read_sources
 from ._jit.toolchain import find_cxx, find_nvcc
-from ._kernels import MODULES, target_of
+from ._kernels import target_of
+from ._modules import SOURCES, artifacts_for
 
 
 def _gpus() -> list[torch.device]:
@@ -37,33 +39,39 @@ def _info(cache: Cache) -> None:
         print(f"{gpu}: {torch.cuda.get_device_name(gpu)}, sm_{major}{minor}")
     print(f"compiling at run time: {'allowed' if settings.may_compile() else 'forbidden'}")
     print(f"cache: {cache.root}")
-    for entry in cache.entries():
-        module, target = MODULES.get(entry.module), Target.named(entry.target)
-        if module is None or target is None or module.digest(target) != entry.source:
-            state = "for another version"
-        else:
-            state = "ready" if entry.is_whole() else "damaged"
-        print(f"  {entry.module:10} {entry.target:8} {state}")
+    sources = read_sources(SOURCES)
+    states = Counter((entry.target, _state_of(entry, sources)) for entry in cache.entries())
+    for (name, state), count in sorted(states.items()):
+        target = Target.named(name)
+        wanted = f" of {len(artifacts_for(target))}" if target and state == "ready" else ""
+        print(f"  {name:8} {count}{wanted} {state}")
+
+
+def _state_of(entry: Entry, sources: dict[str, bytes]) -> str:
+    if target := Target.named(entry.target):
+        named = (artifact for artifact in artifacts_for(target) if artifact.name == entry.module)
+        if any(digest_of(artifact, target, sources) == entry.source for artifact in named):
+            return "ready" if entry.is_whole() else "damaged"
+    return "for another version"
 
 
 def _build(cache: Cache, archs: Sequence[int] | None, jobs: int) -> None:
     gpus = [Target(arch) for arch in archs] if archs else [target_of(gpu) for gpu in _gpus()]
     if not gpus:
         print("No GPU here and no --arch: building for the CPU alone.")
-    work = [
-        (module, target) for target in dict.fromkeys([CPU, *gpus]) for module in MODULES.values()
-    ]
+    builders = {target: Prebuilder(SOURCES, target, cache) for target in [CPU, *gpus]}
     start = time.monotonic()
     with ThreadPoolExecutor(jobs) as pool:
-        builds = {pool.submit(prebuild, *item, cache): item for item in work}
+        builds = {
+            pool.submit(builder.build, artifact): f"{artifact.name} for {target}"
+            for target, builder in builders.items()
+            for artifact in artifacts_for(target)
+        }
         try:
             for done, build in enumerate(as_completed(builds), 1):
                 build.result()
-                module, target = builds[build]
                 seconds = time.monotonic() - start
-                print(
-                    f"[{done}/{len(work)}] {module.name} for {target} ({seconds:.0f} s)", flush=True
-                )
+                print(f"[{done}/{len(builds)}] {builds[build]} ({seconds:.0f} s)", flush=True)
         finally:
             pool.shutdown(cancel_futures=True)
     print(f"The kernels are in {cache.root}")
@@ -81,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
         "--arch", type=int, nargs="+", help="for example 80 90 100 120 (default: the GPUs present)"
     )
     build.add_argument(
-        "--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="modules to build at once"
+        "--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="compilers to run at once"
     )
     return parser
 
@@ -95,7 +103,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         elif args.command == "build":
             _build(cache, args.arch, max(args.jobs, 1))
         else:
-            print(f"Removed {cache.clean()} libraries from {cache.root}")
+            print(f"Removed {cache.clean()} entries from {cache.root}")
     except (BuildError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

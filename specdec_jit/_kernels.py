@@ -1,47 +1,23 @@
-"""The compiled modules of this package, and the way from a tensor to the one for its device."""
+"""The way from an op and a tensor to the function that launches it on that tensor's device."""
 
-from pathlib import Path
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ._jit.errors import BuildError
-from ._jit.loader import load
-from ._jit.spec import CPU, Module, Target
+from ._jit.loader import Loader
+from ._jit.spec import CPU, Target
+from ._modules import MODULES, SOURCES, VARIANTS
+from ._variants import Supplier, waiting_for_compilers
 
-_PACKAGE = Path(__file__).resolve().parent
-# A wheel holds the sources inside the package, and a checkout beside it.
-SOURCES = _PACKAGE / "kernels_src"
-if not SOURCES.is_dir():
-    SOURCES = _PACKAGE.parent / "kernels_src"
+# It returns None once it has launched, or else the number of the variant that it lacks.
+Export = Callable[..., int | None]
 
-
-def _module(name: str, folder: str, *cuda: str, cpu: str | None = None) -> Module:
-    bind, units = f"{folder}/bind.cc", (f"{folder}/{unit}.cu" for unit in cuda or ["cuda"])
-    return Module(name, SOURCES, (bind, f"{cpu or folder}/cpu.cc"), (bind, *units))
-
-
-# A "_q" module has the same exports, for calls with a draft distribution. A drafter needs only one
-# of the two, and so waits for half the compile.
-MODULES = {
-    module.name: module
-    for module in (
-        _module("chain", "ops/verify", "chain", "chain_extras"),
-        _module("chain_q", "ops/verify", "chain_q", "chain_q_filters"),
-        _module("tree", "ops/verify", "tree", "tree_extras"),
-        _module("tree_q", "ops/verify", "tree_q"),
-        _module("draft", "ops/draft", cpu="ops/verify"),
-        _module("from_probs", "ops/from_probs"),
-        _module("tree_utils", "ops/tree_utils"),
-        _module("softmax", "ops/softmax"),
-        _module("adapters", "engines/adapters"),
-        _module("vllm", "engines/vllm", "fixed", "cuda"),
-        _module("vllm_q", "engines/vllm", "sampled", "cuda"),
-    )
-}
-
-# By name and device index, which is -1 for the CPU. An int is quicker to look up than a device.
-_loaded: dict[tuple[str, int], Any] = {}
+# By module, function and device index, which is -1 for the CPU. An int is quicker to look up than
+# a device. An export is entered here once its first call has been made.
+ready_exports: dict[tuple[str, str, int], Export] = {}
 
 
 def target_of(device: torch.device) -> Target:
@@ -53,12 +29,53 @@ def target_of(device: torch.device) -> Target:
     return Target(major * 10 + minor)
 
 
-def kernels(module: str, beside: torch.Tensor) -> Any:
-    """Return the functions of `module` for the device that holds this tensor."""
-    key = module, beside.get_device()
-    try:
-        return _loaded[key]
-    except KeyError:
-        pass
-    _loaded[key] = loaded = load(MODULES[module], target_of(beside.device))
-    return loaded
+class Library:
+    """A module that has been loaded for one target."""
+
+    def __init__(self, module: str, target: Target) -> None:
+        loader, self._is_cpu = Loader(SOURCES, target), target == CPU
+        has_variants = module in VARIANTS and not self._is_cpu
+        self._supplier = Supplier(VARIANTS[module], loader) if has_variants else None
+        self.exports: Any = loader.load(MODULES[module])
+
+    def export(self, function: str) -> Export:
+        export, set_threads = getattr(self.exports, function), self.exports.set_threads
+
+        def on_torchs_threads(*values: Any) -> int | None:
+            set_threads(torch.get_num_threads())
+            return export(*values)
+
+        return on_torchs_threads if self._is_cpu else export
+
+    def supply(self, variant: int) -> None:
+        assert self._supplier is not None
+        self._supplier.supply(self.exports, variant)
+
+    def finish_loading(self) -> None:
+        """Wait until the library can serve any call without a compiler."""
+        try:
+            if self._supplier is not None:
+                self._supplier.general()
+        except BuildError:
+            _library_for.cache_clear()  # so that the next call tries again
+            raise
+
+
+_library_for = functools.cache(Library)
+
+
+def library(module: str, device: torch.device) -> Library:
+    return _library_for(module, target_of(device))
+
+
+def first_call(module: str, function: str, beside: torch.Tensor, *values: Any) -> None:
+    """Stand in for an export that is not ready. This is the one call that may wait."""
+    loaded = library(module, beside.device)
+    export = loaded.export(function)
+    with waiting_for_compilers():
+        if (missing := export(*values)) is not None:
+            loaded.supply(missing)
+    loaded.finish_loading()
+    if missing is not None:
+        export(*values)
+    ready_exports[module, function, beside.get_device()] = export

@@ -2,13 +2,15 @@
 
 import enum
 import operator
+from functools import partial
 from typing import Any
 
 import torch
 
 from ._checks import flag
 from ._gate import Flaw, are_plain, number, plain, plain_object
-from ._kernels import kernels
+from ._jit.errors import BuildError
+from ._kernels import first_call, library, ready_exports
 from ._tracing import is_traced
 
 Values = tuple[Any, ...]
@@ -51,18 +53,26 @@ def launch(
         pdl = pdl.value if type(pdl) is Pdl else flag("enable_pdl", pdl)
     if may_record and is_traced():
         return _record(module, function, pdl, inputs, outputs, constants)
-    export, values = getattr(kernels(module, inputs[0]), function), (pdl, *inputs, *outputs)
-    if are_plain(inputs if are_ours else values):
-        try:
-            export(*values)
-        except Exception:
-            # tvm-ffi does not say which value it could not convert, but the export does.
-            described = _made_plain(inputs, outputs)
-            if all(map(operator.is_, described, values[1:])):
-                raise
-            export(pdl, *described)
-    else:
-        export(pdl, *_made_plain(inputs, outputs))
+    main, values = inputs[0], (pdl, *inputs, *outputs)
+    export = ready_exports.get((module, function, main.get_device()))
+    if export is None:
+        export = partial(first_call, module, function, main)
+    if not are_plain(inputs if are_ours else values):
+        values = pdl, *_made_plain(inputs, outputs)
+    try:
+        missing = export(*values)
+    except BuildError:
+        raise
+    except Exception:
+        # tvm-ffi does not say which value it could not convert, but the export does.
+        described = pdl, *_made_plain(inputs, outputs)
+        if all(map(operator.is_, described, values)):
+            raise
+        values = described
+        missing = export(*values)
+    if missing is not None:
+        library(module, main.device).supply(missing)
+        export(*values)
     if not are_ours:
         _increment_versions(filter(_is_tensor, outputs))
 

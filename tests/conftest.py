@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import tiny
+from helpers import unload_kernels
+from specdec_jit import warm_up
 from specdec_jit._jit import errors, toolchain
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -53,6 +55,19 @@ def alone():
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _tuned_kernels():
+    with warm_up():
+        yield
+
+
+@pytest.fixture
+def unload():
+    """A function after which kernels are loaded anew. They are after the test, too."""
+    yield unload_kernels
+    unload_kernels()
 
 
 @pytest.fixture

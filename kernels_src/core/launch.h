@@ -9,8 +9,8 @@ namespace specdec {
 struct Schedule {
   int blocks;  // that share a row
   int warps;   // that read rows, per block
-  int teams;   // of such blocks per request, each opening one node at once
-  int polls;   // that a walker spends on the findings of another team
+  int teams;   // of such blocks per request, each opening one node at a time
+  int polls;   // that a block spends on the findings of another team
 };
 
 // Programmatic dependent launch. Mirrored by `Pdl` in specdec_jit/_launch.py.
@@ -25,6 +25,7 @@ struct Launch {
   void* stream;
   Pdl pdl;
   Schedule schedule;
+  int threads;  // that the CPU backend may use
 };
 
 }  // namespace specdec

@@ -49,7 +49,15 @@ SPECDEC_INLINE float power_of_two(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
   return y;
 #else
-  return x < -126.f ? 0.f : exp2f(x);
+  // No branch and no call, so that loops vectorise. The polynomial is a fit to 2^f on [-0.5, 0.5].
+  constexpr float kCoefficients[] = {0.000153707057f, 0.00133998483f, 0.00961837325f,
+                                     0.0555032904f,   0.240226485f,   0.693147206f};
+  constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves a biased exponent in the low bits
+  const float bounded = lesser(x, 128.f), rounded = bounded + kRounder;
+  const float f = bounded - (rounded - kRounder);
+  const auto& c = kCoefficients;
+  const float y = (((((c[0] * f + c[1]) * f + c[2]) * f + c[3]) * f + c[4]) * f + c[5]) * f + 1.f;
+  return x < -126.f ? 0.f : y * bit_cast<float>(bit_cast<uint32_t>(rounded) << 23);
 #endif
 }
 
@@ -126,11 +134,10 @@ SPECDEC_INLINE float from_half(uint16_t bits) {
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
   return value;
 #else
-  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const float size = exponent == 0    ? fraction * 0x1p-24f
-                     : exponent == 31 ? (fraction ? NAN : INFINITY)
-                                      : bit_cast<float>((exponent + 112) << 23 | fraction << 13);
-  return bits >> 15 ? -size : size;
+  const uint32_t size = bits & 0x7fff;
+  const uint32_t normal = (size << 13) + ((size >= 0x7c00 ? 224u : 112u) << 23);
+  const uint32_t wide = size < 0x400 ? bit_cast<uint32_t>(int(size) * 0x1p-24f) : normal;
+  return bit_cast<float>(wide | uint32_t(bits >> 15) << 31);
 #endif
 }
 

@@ -66,7 +66,7 @@ class Arguments {
       }
     }
     return {device.device_id, TVMFFIEnvGetStream(device.device_type, device.device_id), pdl_,
-            forced_schedule};
+            forced_schedule, cpu_threads};
   }
 
  private:
@@ -135,11 +135,16 @@ void read_tokens_with_root(const Argument& tokens, Args& args) {
 
 }  // namespace specdec
 
-// Exports a function that takes its arguments as one list.
-#define SPECDEC_EXPORT(name)                                                         \
-  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* values, \
-                                                     int32_t count, TVMFFIAny*) {    \
-    TVM_FFI_SAFE_CALL_BEGIN();                                                       \
-    specdec::name({reinterpret_cast<const tvm::ffi::AnyView*>(values), count});      \
-    TVM_FFI_SAFE_CALL_END();                                                         \
+// Exports a function that takes its arguments as one list. It returns None once it has launched, or
+// else the number of the variant that it lacks.
+#define SPECDEC_EXPORT(name)                                                             \
+  extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_##name(void*, const TVMFFIAny* values,     \
+                                                     int32_t count, TVMFFIAny* result) { \
+    TVM_FFI_SAFE_CALL_BEGIN();                                                           \
+    try {                                                                                \
+      specdec::name({reinterpret_cast<const tvm::ffi::AnyView*>(values), count});        \
+    } catch (const specdec::MissingVariant& missing) {                                   \
+      *result = tvm::ffi::AnyView(missing.number).CopyToTVMFFIAny();                     \
+    }                                                                                    \
+    TVM_FFI_SAFE_CALL_END();                                                             \
   }

@@ -12,13 +12,15 @@ namespace specdec {
 //   Lanes                      what the walk runs on
 //   kTakesQ, kTakesFixed       whether calls may come with q, and without
 //   kTakesTrees, kTakesChains  likewise
-//   kFilters, kOptions         whether they may use those; without options, kRule is their rule
+//   kMapsVocabulary            whether q may number its tokens differently
+//   kFilters                   whether they may use top-k, top-p and min-p
+//   kAnyRule                   whether they may have a rule other than kRule
 template <class Passes>
 class Distributions {
  public:
   using Real = float;
   using Lanes = typename Passes::Lanes;
-  static constexpr bool kFilters = Passes::kFilters, kOptions = Passes::kOptions;
+  static constexpr bool kFilters = Passes::kFilters;
 
   SPECDEC_INLINE Distributions(const Batch& batch, const Request& request, Passes& passes,
                                Tree<Lanes> tree)
@@ -31,7 +33,7 @@ class Distributions {
 
   // A rule that does not apply to a request gives way to the match or token rule.
   SPECDEC_INLINE Rule rule() const {
-    if (!kOptions) return Passes::kRule;
+    if (!Passes::kAnyRule) return Passes::kRule;
     if (Passes::kTakesQ && batch_.rule == Rule::kBlock) return Rule::kBlock;
     if (Passes::kTakesFixed && batch_.rule == Rule::kTypical && request_.scale > 0.f)
       return Rule::kTypical;
@@ -91,6 +93,9 @@ class Distributions {
   SPECDEC_INLINE Residual<float> residual(int node, float w, float tau, const Siblings& without) {
     Pass pass = residual_of(node, tree_.nodes[node].opened, w, tau);
     if (Passes::kTakesTrees) pass.without = without;
+    // Under the token rule, a chain ends with this draw and has no use for the mass.
+    pass.wants_only_token = !Passes::kTakesTrees && rule() == Rule::kToken && pass.with_q &&
+                            last_opened_ == node && !(kFilters && request_.filters.any());
     const Reduction reduction = run(pass);
     return {reduction.mass, reduction.token};
   }
@@ -124,7 +129,8 @@ class Distributions {
     const OpenedNode& opened = tree_.nodes[node].opened;
     if (!(opened.p_mass > 0.f)) return NAN;
     const ScaledRow p = pass_over(node, Pass::kRowStats).p;
-    return (p.logit(token) - opened.p_max) * p.scale * kLn2 - logf(opened.p_mass);
+    const float logit = request_.scale > 0.f ? p.logit(token) : opened.p_max;
+    return (logit - opened.p_max) * p.scale * kLn2 - logf(opened.p_mass);
   }
 
  private:
@@ -168,14 +174,11 @@ class Distributions {
     if (Passes::kTakesQ) {
       pass.q.row = batch_.draft.at(request_.span.slot, node);
       pass.q.scale = request_.draft_scale;
+      if (Passes::kMapsVocabulary) pass.q.vocabulary_map = batch_.vocabulary_map;
     }
-    if (kOptions) {
-      pass.p.allowed =
-          reinterpret_cast<const uint32_t*>(batch_.allowed.at(request_.index, row).data);
-      if (Passes::kTakesQ) pass.q.vocabulary_map = batch_.vocabulary_map;
-      // A greedy request's log-probabilities are those at temperature 1.
-      if (request_.scale == 0.f && batch_.wants_logprobs) pass.p.scale = kLog2E;
-    }
+    pass.p.allowed = reinterpret_cast<const uint32_t*>(batch_.allowed.at(request_.index, row).data);
+    // A greedy request's log-probabilities are those at temperature 1.
+    if (request_.scale == 0.f && batch_.wants_logprobs) pass.p.scale = kLog2E;
     return pass;
   }
 
@@ -184,7 +187,6 @@ class Distributions {
     pass.argmax = request_.scale == 0.f;
     pass.with_q = is_sampled() && child != kNone;
     pass.draws = !pass.with_q && !pass.argmax;
-    pass.likely_next = child == kNone ? 0 : child - node;
     if (!is_sampled() || node == 0) {
       // `sample` uses this stream at the same position, so fixed drafts cannot change the text.
       pass.noise =

@@ -102,7 +102,6 @@ struct Pass {
 
   ScaledRow p, q;
   Noise noise;
-  int likely_next;  // a hint: how many rows further on the next node will probably be, or 0
   Kind kind;
   bool with_q;
   bool draws;        // a token, in proportion to the residual or, in kRowStats without q, to p
@@ -113,6 +112,7 @@ struct Pass {
   Cutoff cutoff;          // the tokens of p that it drops count as impossible
   bool entropy;           // kResidual without q: weigh each token by -p log2 p instead
   bool has_stripe_stats;  // a hint: `keep_stripe_stats` was last called for this p
+  bool wants_only_token;  // a hint: the total is not needed, and the last pass opened this node
   KeyRange range;
 };
 

@@ -21,7 +21,8 @@ enum class SettingKind : uint8_t {
   kConvention,  // one choice for the whole call
 };
 
-// The code that a setting needs. The GPU has kernels without it, for calls that leave it off.
+// What a call needs once it uses a setting: a kernel with filters, or the outputs that report
+// stops.
 enum class Needs : uint8_t { kNothing, kFilters, kStopping };
 
 // clang-format off
@@ -80,12 +81,12 @@ SPECDEC_ANYWHERE constexpr SettingRow setting_row(int name) {
   return {"draft_temperature", SettingKind::kMagnitude, 1, Needs::kNothing};
 }
 
-// A bit for each number that a kernel reads: all of them, or only those that need no special code.
-SPECDEC_ANYWHERE constexpr uint32_t settings_read(bool all) {
+// A bit for each number that a kernel reads.
+SPECDEC_ANYWHERE constexpr uint32_t settings_read(bool with_filters) {
   uint32_t bits = 0;
   for (int name = 0; name < kSettingCount; ++name) {
     const SettingRow row = setting_row(name);
-    if ((row.is_real() || row.is_integer()) && (all || row.needs == Needs::kNothing))
+    if ((row.is_real() || row.is_integer()) && (with_filters || row.needs != Needs::kFilters))
       bits |= 1u << name;
   }
   return bits;

@@ -39,7 +39,8 @@ struct Cutoff {
 // What a node's own rows say. It does not depend on how the walk reached the node, so any number
 // of nodes can be opened at once, ahead of the walk.
 struct OpenedNode {
-  static constexpr int kFinished = -3;  // as a token: the request ends at this node
+  // Stand-ins for the token: the request ends at this node, or the node has not been opened yet.
+  static constexpr int kFinished = -3, kClosed = -4;
 
   int status;
   int token;  // a draw from p, or kNone if the node has sampled children to try first
@@ -50,13 +51,19 @@ struct OpenedNode {
   float kept_mass;  // of the tokens that `cut` keeps
   Cutoff cut;
 
-  // Whether the token rule accepts the first child, by a margin that outweighs rounding.
+  SPECDEC_INLINE bool is_open() const { return token != kClosed; }
+
+  // Whether the token rule accepts the first child. The walk's own test has the same bits.
+  SPECDEC_INLINE bool passes() const { return (first_q > 0.f) & (first_coin < first_p / first_q); }
+
+  // The same, by a margin that outweighs rounding.
   SPECDEC_INLINE bool plainly_passes() const {
     return (first_q > 0.f) & (first_coin * first_q < 0.999f * first_p);
   }
 
-  // How many of those fields a walk reads: with fixed drafts, with sampled ones, and with options.
-  static constexpr int kFixedWords = 2, kSampledWords = 9, kAllWords = 12;
+  // How many of those fields `Walk::leap` and the outputs need, with fixed drafts and with sampled
+  // ones.
+  static constexpr int kFixedWords = 4, kSampledWords = 9, kAllWords = 12;
 };
 
 static_assert(sizeof(OpenedNode) == 4 * OpenedNode::kAllWords);
@@ -105,6 +112,8 @@ struct Tree {
   bool is_chain;
   int listed = 0;  // `nodes` goes on to here, with nodes that were given no row
 
+  SPECDEC_INLINE bool is_used(int node) const { return node < size && nodes[node].token >= 0; }
+
   // Children follow their parent, so a walk ends whatever `parent` holds.
   template <class Test>
   SPECDEC_INLINE int find_child(int node, int after, int end, Test test) const {
@@ -143,6 +152,12 @@ struct Tree {
     return Lanes::first(others.begin, others.end, [&](int n) {
              return nodes[n].parent == others.parent && nodes[n].token == nodes[child].token;
            }) != kNone;
+  }
+
+  // Whether `node`, which does not precede `top`, is that node or one of its descendants.
+  SPECDEC_INLINE bool is_under(int node, int top) const {
+    while (!is_chain && node > top) node = nodes[node].parent;
+    return node >= top;
   }
 
   SPECDEC_INLINE int depth_of(int node) const {

@@ -111,24 +111,31 @@ class Walk {
     return tree_.is_chain ? level : tree_.nodes[level].on_path;
   }
 
-  // From the root, with the nodes up to `last` opened, passes those at which a draft plainly
-  // stands. `advance` would take the same steps, only more slowly.
-  SPECDEC_INLINE void leap(int last) {
-    const bool fixed = drafting_ == Drafting::kFixed;
-    if (fixed ? explores(rule_) : rule_ != Rule::kToken) return;
+  // Whether each node alone decides where the walk goes from it, as under the match rule, and under
+  // the token rule on a chain.
+  SPECDEC_INLINE bool can_leap() const {
+    if (drafting_ == Drafting::kFixed) return !explores(rule_);
+    return tree_.is_chain && rule_ == Rule::kToken;
+  }
+
+  // If `can_leap`, passes the open nodes at which a draft stands, without reading any row. It stops
+  // at a node that is not open, or else at the one where `advance` will end.
+  SPECDEC_INLINE void leap() {
     if (tree_.is_chain) {
-      last = lesser(last, greater(tree_.size - 1, 0));
-      const int stop = Lanes::first(0, last, [&](int n) {
+      const int last = greater(tree_.size - 1, 0);
+      const int stop = Lanes::first(node, last, [&](int n) {
         const OpenedNode& o = tree_.nodes[n].opened;
         const int draft = tree_.nodes[n + 1].token;
-        const bool stands = fixed ? o.token == draft : o.token == kNone && o.plainly_passes();
+        const bool stands =
+            drafting_ == Drafting::kFixed ? o.token == draft : o.token == kNone && o.passes();
         return (o.status != 0) | (draft < 0) | !stands;
       });
       node = depth = stop == kNone ? last : stop;
+      return;
     }
-    while (fixed && !tree_.is_chain) {
+    while (tree_.nodes[node].opened.is_open()) {
       const int child = matched_child();
-      if (child == kNone || child > last) return;
+      if (child == kNone) return;
       descend(child, 1);
     }
   }

@@ -1,8 +1,8 @@
-"""The folder of compiled libraries.
+"""The folder of compiled libraries and cubins.
 
-An entry is one file, `<module>-<target>-<source hash>-<compiler hash>-<content hash>.so`. One
-rename publishes it together with its checksum, so readers need no lock, and nothing depends on
-file times or on where the folder is.
+An entry is one file, `<module>-<target>-<source hash>-<compiler hash>-<content hash>.so` or
+`.cubin`. One rename publishes it together with its checksum, so readers need no lock, and nothing
+depends on file times or on where the folder is.
 """
 
 import fcntl
@@ -22,7 +22,7 @@ log = logging.getLogger("specdec_jit")
 
 _HASH = "([0-9a-f]{16})"
 _STEM = rf"(\w+)-(cpu|sm_\d+)-{_HASH}"
-_ENTRY = re.compile(rf"{_STEM}-{_HASH}-{_HASH}\.so")
+_ENTRY = re.compile(rf"{_STEM}-{_HASH}-{_HASH}\.(?:so|cubin)")
 _LEFTOVER = re.compile(rf"{_STEM}(\.lock|-[0-9a-f]{{32}}\.part)")
 
 
@@ -78,12 +78,12 @@ class Cache:
             self.root.mkdir(parents=True, exist_ok=True)
         return self.root.is_dir() and os.access(self.root, os.W_OK | os.X_OK)
 
-    def publish(self, stem: str, compiler: str, library: bytes) -> Path:
-        path = self.root / f"{stem}-{compiler}-{digest(library)}.so"
+    def publish(self, stem: str, compiler: str, content: bytes, suffix: str) -> Path:
+        path = self.root / f"{stem}-{compiler}-{digest(content)}{suffix}"
         part = self.root / f"{stem}-{uuid.uuid4().hex}.part"
         try:
             with part.open("wb") as file:
-                file.write(library)
+                file.write(content)
                 file.flush()
                 os.fsync(file.fileno())
             part.replace(path)
@@ -112,7 +112,7 @@ class Cache:
             yield
 
     def clean(self) -> int:
-        """Delete what we wrote and nothing else, and return the number of libraries."""
+        """Delete what we wrote and nothing else, and return the number of entries."""
         names = self._names()
         for name in names:
             if _ENTRY.fullmatch(name) or _LEFTOVER.fullmatch(name):

@@ -11,12 +11,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+from .cache import log
 from .errors import BuildError
 from .ffi import tvm_ffi
-from .spec import CXX_FLAGS, LINK_FLAGS, Module, Target
+from .spec import CXX_FLAGS, LINK_FLAGS, Artifact, Cubin, Module, Target
 from .toolchain import Toolchain, has_static_library, toolkit_root
 
-_LIBRARY = "module.so"
+_LIBRARY, _CUBIN = "module.so", "kernel.cubin"
 _TRIAL = """
 import ctypes, sys
 ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
@@ -25,17 +26,31 @@ ctypes.CDLL(sys.argv[2])
 """
 
 
-def compile_module(
-    module: Module, sources: dict[str, bytes], target: Target, toolchain: Toolchain, work: Path
+def compile_artifact(
+    artifact: Artifact, sources: dict[str, bytes], target: Target, toolchain: Toolchain, work: Path
 ) -> bytes:
-    """Build in the empty folder `work`, and return the library.
+    """Build in the empty folder `work`, and return the file's content.
 
     nvcc hands its paths to a shell, so it is shown only plain relative ones. Compiling a copy of
-    the sources also ensures that the library is made of the very bytes that were hashed.
+    the sources also ensures that the result is made of the very bytes that were hashed.
     """
     for name, text in sources.items():
         (work / name).parent.mkdir(parents=True, exist_ok=True)
         (work / name).write_bytes(text)
+    if isinstance(artifact, Cubin):
+        return _compile_cubin(artifact, target, toolchain, work)
+    return _compile_module(artifact, target, toolchain, work)
+
+
+def _compile_cubin(cubin: Cubin, target: Target, toolchain: Toolchain, work: Path) -> bytes:
+    command = [*_stage_nvcc(toolchain, target, work), *cubin.recipe(target), "-o", _CUBIN]
+    _run([command], toolchain, work)
+    report = (work / f"{_CUBIN}.log").read_text(errors="replace")
+    log.debug("specdec_jit: compiled %s for %s\n%s", cubin.name, target, report)
+    return (work / _CUBIN).read_bytes()
+
+
+def _compile_module(module: Module, target: Target, toolchain: Toolchain, work: Path) -> bytes:
     includes = [f"-I{path}" for path in tvm_ffi.libinfo.include_paths()]
     cxx = [*toolchain.cxx.command, *CXX_FLAGS, "-I.", *includes]
     nvcc = _stage_nvcc(toolchain, target, work)
@@ -82,15 +97,15 @@ def _run(commands: list[list[str]], toolchain: Toolchain, work: Path) -> None:
                     cwd=work,
                     env={**os.environ, "TMPDIR": ".", "LC_ALL": "C"},
                     stdin=subprocess.DEVNULL,
-                    stdout=running.enter_context(log.open("wb")),
+                    stdout=running.enter_context(output_file.open("wb")),
                     stderr=subprocess.STDOUT,
                 )
             )
-            for command, log in zip(commands, logs, strict=True)
+            for command, output_file in zip(commands, logs, strict=True)
         ]
-    for command, process, log in zip(commands, processes, logs, strict=True):
+    for command, process, output_file in zip(commands, processes, logs, strict=True):
         if process.returncode != 0:
-            output = log.read_text(errors="replace")
+            output = output_file.read_text(errors="replace")
             raise BuildError(
                 f"{_cause(process.returncode, output)}\ncompilers: {toolchain}\n"
                 f"command: {shlex.join(command)}\n{output[-4000:]}"
@@ -106,10 +121,10 @@ def _try_loading(library: Path, toolchain: Toolchain) -> None:
     if not is_python or os.statvfs(library).f_flag & os.ST_NOEXEC:
         return
     command = [sys.executable, "-S", "-c", _TRIAL, tvm_ffi.libinfo.find_libtvm_ffi(), str(library)]
-    log = library.with_suffix(".trial")
-    with log.open("wb") as stream:
+    output_file = library.with_suffix(".trial")
+    with output_file.open("wb") as stream:
         code = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream)
-    _, began, output = log.read_text(errors="replace").partition("loading\n")
+    _, began, output = output_file.read_text(errors="replace").partition("loading\n")
     if began and code != 0:
         raise BuildError(f"the library does not load\ncompilers: {toolchain}\n{output[-4000:]}")
 

@@ -1,4 +1,4 @@
-"""From a module's description to its loaded functions: look in the cache, else compile."""
+"""From the description of a module or a cubin to the thing itself: from the cache, or compiled."""
 
 import tempfile
 from pathlib import Path
@@ -6,24 +6,25 @@ from typing import Any
 
 from . import settings
 from .cache import Cache, log
-from .compile import compile_module
+from .compile import compile_artifact
 from .errors import BuildError
 from .ffi import tvm_ffi
-from .spec import Module, Target
+from .spec import Artifact, Cubin, Target, digest_of, read_sources
 from .toolchain import Toolchain
 
 
 class _Job:
-    def __init__(self, module: Module, target: Target, cache: Cache) -> None:
-        self.module, self.target, self.cache = module, target, cache
-        self.sources = module.read_sources()
+    def __init__(
+        self, artifact: Artifact, sources: dict[str, bytes], target: Target, cache: Cache
+    ) -> None:
+        self.artifact, self.sources, self.target, self.cache = artifact, sources, target, cache
         self.stem = self._stem(target)
 
     def __str__(self) -> str:
-        return f"{self.module.name} for {self.target}"
+        return f"{self.artifact.name} for {self.target}"
 
     def _stem(self, target: Target) -> str:
-        return f"{self.module.name}-{target}-{self.module.digest(target, self.sources)}"
+        return f"{self.artifact.name}-{target}-{digest_of(self.artifact, target, self.sources)}"
 
     def find(self, compiler: str | None) -> Path | None:
         found = (self.cache.find(self._stem(t), compiler) for t in self.target.served_by())
@@ -38,51 +39,82 @@ class _Job:
     def compile(self, toolchain: Toolchain) -> bytes:
         try:
             with tempfile.TemporaryDirectory(prefix="specdec_jit-") as work:
-                return compile_module(self.module, self.sources, self.target, toolchain, Path(work))
+                return compile_artifact(
+                    self.artifact, self.sources, self.target, toolchain, Path(work)
+                )
         except (BuildError, OSError) as error:
             raise BuildError(f"could not compile {self}: {error}") from None
 
-
-def prebuild(module: Module, target: Target, cache: Cache) -> Path:
-    """Make sure that the cache holds the best that this toolchain can build for this target."""
-    toolchain = Toolchain.find(target)
-    job = _Job(module, toolchain.best_for(target), cache)
-    if found := cache.find(job.stem, toolchain.digest()):
-        return found
-    if not cache.is_writable():
-        raise BuildError(f"cannot write to {cache.root}; choose another {settings.CACHE_DIR}")
-    with cache.lock(job.stem):
-        found = cache.find(job.stem, toolchain.digest())
-        return found or cache.publish(job.stem, toolchain.digest(), job.compile(toolchain))
+    def publish(self, content: bytes, toolchain: Toolchain, cache: Cache) -> Path:
+        return cache.publish(self.stem, toolchain.digest(), content, self.artifact.suffix)
 
 
-def load(module: Module, target: Target) -> Any:
-    """Load the module, compiling it first if the cache lacks it."""
-    cache = Cache(settings.cache_dir())
-    job = _Job(module, target, cache)
-    try:
-        if not settings.may_compile():
-            raise BuildError(
-                f"{settings.NO_COMPILE} forbids compiling. Prebuild with "
-                "`python -m specdec_jit build`, using these versions of specdec_jit and tvm-ffi."
-            )
-        toolchain = Toolchain.find(target)
-    except BuildError as error:
-        if found := job.find(None):
-            return _open(found)
-        raise BuildError(f"{job.absence()}, and {error}") from None
+class Prebuilder:
+    """Fills a cache with the best that this machine's compilers can build for one target."""
 
-    if found := job.find(toolchain.digest()):
+    def __init__(self, root: Path, target: Target, cache: Cache) -> None:
+        self._sources, self._cache = read_sources(root), cache
+        self._toolchain = Toolchain.find(target)
+        self._target = self._toolchain.best_for(target)
+
+    def build(self, artifact: Artifact) -> Path:
+        cache, toolchain = self._cache, self._toolchain
+        job = _Job(artifact, self._sources, self._target, cache)
+        if found := cache.find(job.stem, toolchain.digest()):
+            return found
+        if not cache.is_writable():
+            raise BuildError(f"cannot write to {cache.root}; choose another {settings.CACHE_DIR}")
+        with cache.lock(job.stem):
+            found = cache.find(job.stem, toolchain.digest())
+            return found or job.publish(job.compile(toolchain), toolchain, cache)
+
+
+class Loader:
+    """Loads modules, as their functions, and cubins, as their bytes, for one target.
+
+    It reads the sources and the settings once. So all that it loads belongs together, even if the
+    package is upgraded under a running process.
+    """
+
+    def __init__(self, root: Path, target: Target) -> None:
+        self._sources, self._target = read_sources(root), target
+        self._cache = Cache(settings.cache_dir())
+        self._toolchain: Toolchain | None = None
+        self._obstacle = (
+            f"{settings.NO_COMPILE} forbids compiling. Prebuild with "
+            "`python -m specdec_jit build`, using these versions of specdec_jit and tvm-ffi."
+        )
+        if settings.may_compile():
+            try:
+                self._toolchain = Toolchain.find(target)
+            except BuildError as error:
+                self._obstacle = str(error)
+
+    def load_if_cached(self, artifact: Artifact) -> Any | None:
+        """Never run a compiler, or wait for one."""
+        job, toolchain = self._job(artifact, self._target), self._toolchain
+        found = toolchain and job.find(toolchain.digest())
+        if not found and not (toolchain and self._cache.is_writable()):
+            found = job.find(None)
+        return _open(found) if found else None
+
+    def load(self, artifact: Artifact) -> Any:
+        """Compile it first if the cache lacks it."""
+        if (cached := self.load_if_cached(artifact)) is not None:
+            return cached
+        job, toolchain = self._job(artifact, self._target), self._toolchain
+        if toolchain is None:
+            raise BuildError(f"{job.absence()}, and {self._obstacle}")
+        try:
+            return _build_and_open(self._job(artifact, toolchain.best_for(self._target)), toolchain)
+        except BuildError as error:
+            if not (found := job.find(None)):
+                raise BuildError(f"{job.absence()}, and {error}") from None
+            log.warning("specdec_jit: using %s, which another compiler built: %s", found, error)
         return _open(found)
-    if not cache.is_writable() and (found := job.find(None)):
-        return _open(found)
-    try:
-        return _build_and_open(_Job(module, toolchain.best_for(target), cache), toolchain)
-    except BuildError as error:
-        if not (found := job.find(None)):
-            raise BuildError(f"{job.absence()}, and {error}") from None
-        log.warning("specdec_jit: using %s, which another compiler built: %s", found, error)
-    return _open(found)
+
+    def _job(self, artifact: Artifact, target: Target) -> _Job:
+        return _Job(artifact, self._sources, target, self._cache)
 
 
 def _build_and_open(job: _Job, toolchain: Toolchain) -> Any:
@@ -91,9 +123,9 @@ def _build_and_open(job: _Job, toolchain: Toolchain) -> Any:
         if found := job.find(toolchain.digest()):
             return _open(found)
         log.warning("specdec_jit: compiling %s into %s", job, cache.root)
-        library = job.compile(toolchain)
+        content = job.compile(toolchain)
         try:
-            return _open(cache.publish(job.stem, toolchain.digest(), library))
+            return _open(job.publish(content, toolchain, cache))
         except OSError as error:
             log.warning(
                 "specdec_jit: could not store %s in %s (%s), so the next process will compile it "
@@ -101,13 +133,13 @@ def _build_and_open(job: _Job, toolchain: Toolchain) -> Any:
                 *(job, cache.root, error.strerror, settings.CACHE_DIR),
             )
     with tempfile.TemporaryDirectory(prefix="specdec_jit-") as private:
-        return _open(Cache(Path(private)).publish(job.stem, toolchain.digest(), library))
+        return _open(job.publish(content, toolchain, Cache(Path(private))))
 
 
 def _open(path: Path) -> Any:
     try:
-        return tvm_ffi.load_module(str(path))
-    except RuntimeError as error:
+        return path.read_bytes() if path.suffix == Cubin.suffix else tvm_ffi.load_module(str(path))
+    except (OSError, RuntimeError) as error:
         raise BuildError(
             f"could not load {path}: {error}. It may have been built on a newer system, or lie on "
             f"a file system mounted noexec; set {settings.CACHE_DIR} to another folder."

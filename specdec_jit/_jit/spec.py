@@ -1,4 +1,4 @@
-"""What is built: a module's sources, the target, and every flag."""
+"""What is built: modules and cubins, their targets, and every flag."""
 
 import hashlib
 import platform
@@ -15,7 +15,7 @@ _TEGRA_ARCHS = (87, 101)
 # Neither compiler may fuse a multiply and an add on its own: results have to be the same bits
 # wherever a function is inlined. Hidden symbols keep two modules from sharing static variables.
 HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-ffp-contract=off")
-CXX_FLAGS = ("-std=c++17", "-O2", *HOST_FLAGS)
+CXX_FLAGS = ("-std=c++17", "-O2", "-ftree-vectorize", "-fno-trapping-math", "-pthread", *HOST_FLAGS)
 # A module keeps its copy of the C++ library to itself, and only as much of it as it uses.
 LINK_FLAGS = ("-Wl,--exclude-libs,ALL", "-Wl,-Bsymbolic", "-Wl,--gc-sections", "-Wl,--strip-debug")
 NVCC_FLAGS = (
@@ -70,26 +70,46 @@ class Target:
 CPU = Target(None)
 
 
+def read_sources(root: Path) -> dict[str, bytes]:
+    """Read the whole source tree, which is small, so that no include can be missed."""
+    files = (f for f in root.rglob("*") if f.suffix in (".h", ".cc", ".cuh", ".cu"))
+    return {file.relative_to(root).as_posix(): file.read_bytes() for file in sorted(files)}
+
+
 @dataclass(frozen=True)
 class Module:
-    """One shared library. `cpu` and `cuda` list its translation units, relative to `root`."""
+    """One shared library. `cpu` and `cuda` list its translation units."""
 
     name: str
-    root: Path
     cpu: tuple[str, ...]
     cuda: tuple[str, ...]
+    suffix = ".so"
 
     def units(self, target: Target) -> tuple[str, ...]:
         return self.cpu if target.arch is None else self.cuda
 
-    def read_sources(self) -> dict[str, bytes]:
-        """Read the whole source tree, which is small, so that no include can be missed."""
-        files = (f for f in self.root.rglob("*") if f.suffix in (".h", ".cc", ".cuh", ".cu"))
-        return {file.relative_to(self.root).as_posix(): file.read_bytes() for file in sorted(files)}
+    def recipe(self, target: Target) -> tuple[str, ...]:
+        return *CXX_FLAGS, *LINK_FLAGS, *self.units(target)
 
-    def digest(self, target: Target, sources: dict[str, bytes] | None = None) -> str:
-        """Hash all that decides the library, except the compilers, which may be absent."""
-        sources = sources or self.read_sources()
-        flags = CXX_FLAGS + LINK_FLAGS + (() if target.arch is None else target.nvcc_flags())
-        setup = (tvm_ffi.__version__, platform.machine(), *flags, *self.units(target))
-        return digest(*setup, *sources, *sources.values())
+
+@dataclass(frozen=True)
+class Cubin:
+    """One variant of a kernel, as GPU code alone. A module loads and launches it."""
+
+    name: str
+    unit: str
+    variant: int
+    suffix = ".cubin"
+
+    def recipe(self, target: Target) -> tuple[str, ...]:
+        return "-cubin", "-Xptxas=-v", f"-DSPECDEC_VARIANT={self.variant}", self.unit
+
+
+Artifact = Module | Cubin
+
+
+def digest_of(artifact: Artifact, target: Target, sources: dict[str, bytes]) -> str:
+    """Hash all that decides what is built, except the compilers, which may be absent."""
+    flags = () if target.arch is None else target.nvcc_flags()
+    setup = tvm_ffi.__version__, platform.machine(), *flags, *artifact.recipe(target)
+    return digest(*setup, *sources, *sources.values())

@@ -38,5 +38,5 @@ def sample(
     drawn = seed_unless_given(settings, generator, logits)
     out = logits.new_empty(shape[0], dtype=torch.int32)
     inputs = logits, slots, *passed, drawn, token_bitmask
-    launch("chain", "sample", inputs, (out,), True, enable_pdl)
+    launch("verify", "sample", inputs, (out,), True, enable_pdl)
     return out

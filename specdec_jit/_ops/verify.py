@@ -181,7 +181,7 @@ def run_verification(
     generator: torch.Generator | None = None,
     enable_pdl: bool | None = False,
 ) -> VerifyResult:
-    """Call an export of ops/verify/bind.cc or ops/verify/bind_tree.cc.
+    """Call an export of ops/verify/bind.cc.
 
     `tree` is the parents, the ranks and the drafting's code. With ranks, siblings may repeat, and
     of the longest matching paths the one of the lowest rank wins.
@@ -212,8 +212,7 @@ def run_verification(
     outputs: tuple[object, ...] = out.tokens, out.num_accepted, out.status
     if tree or not (out.logprobs is out.num_emitted is out.finish is None):
         outputs += out.logprobs, out.num_emitted, out.finish, out.nodes if tree else None
-    module = ("tree_q" if with_q else "tree") if tree else ("chain_q" if with_q else "chain")
-    launch(module, function, inputs, outputs, is_ours, enable_pdl, thresholds)
+    launch("verify", function, inputs, outputs, is_ours, enable_pdl, thresholds)
     return out
 
 

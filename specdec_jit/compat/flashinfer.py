@@ -176,7 +176,7 @@ def top_k_top_p_sampling_from_logits(
         convention=CONVENTIONS.index(("transformers", "sglang")[order]),
     )
     inputs = logits, indices, *unbound(settings)[1], None, None, not batch_invariant
-    launch("chain", "sample_indexed", inputs, (tokens,), out is None, adapter_pdl())
+    launch("verify", "sample_indexed", inputs, (tokens,), out is None, adapter_pdl())
     return tokens.to(indices.dtype) if indices is not None and out is None else tokens
 
 

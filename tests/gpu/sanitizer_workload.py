@@ -31,6 +31,7 @@ ROWS = [
     (1031, torch.float32),
     (5003, torch.bfloat16),
     (9000, torch.float16),
+    (10400, torch.float32),
     (135000, torch.bfloat16),
 ]
 
@@ -59,6 +60,10 @@ for size, dtype in ROWS:
             for rows in (arguments["target_logits"][:, 0], arguments["target_logits"][0].float()):
                 softmax(rows[:5], arguments["temperature"], True)
             draw_children(arguments["target_logits"], torch.arange(7).cuda(), 3, drafting="mixed")
+with torch.device("cuda"), helpers.only_general_kernels():
+    for turn, kind in enumerate(KINDS):
+        with schedule(*SCHEDULES[turn % len(SCHEDULES)]):
+            verify(mixed_batch(3, *ROWS[turn % 3], kind))
 with torch.device("cuda"):
     for turn, (size, dtype) in enumerate(ROWS):
         for rule in (None, "token", "block"):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,11 +16,20 @@ from helpers import (
     each_tensor,
     fields,
     misaligned,
+    only_general_kernels,
     run_python,
     schedule,
 )
-from specdec_jit import _kernels, draw_children, sample, softmax, verify_chain, verify_tree
-from specdec_jit._jit import loader, spec
+from specdec_jit import (
+    _kernels,
+    _modules,
+    draw_children,
+    sample,
+    softmax,
+    verify_chain,
+    verify_tree,
+)
+from specdec_jit._jit import cache, loader, settings, spec
 from specdec_jit.compat import flashinfer
 
 pytestmark = pytest.mark.gpu
@@ -47,9 +57,9 @@ def test_the_cpu_agrees_on_the_longest_flat_rows(cuda):
 def test_verification_on_every_schedule(cuda, size, kind):
     arguments = mixed_batch(12, size, torch.bfloat16, kind) | {"logprobs": kind[-1] is True}
     expected = fields(verify(arguments))
-    # After a single poll, some of a walker's blocks give up on its scouts and some do not.
-    scouting = [(1, 0), (2, 0), (5, 0), (5, 1)]
-    for *shape, (teams, polls) in itertools.product([1, 2, 4, 16], [1, 3, 31], scouting):
+    # After a single poll, some of a team's blocks give up on the other teams and some do not.
+    crews = [(1, 0), (2, 0), (3, 1), (5, 0), (5, 1)]
+    for *shape, (teams, polls) in itertools.product([1, 2, 4, 16], [1, 3, 31], crews):
         with schedule(*shape, teams, polls):
             assert fields(verify(arguments)) == expected, (shape, teams, polls)
 
@@ -96,6 +106,16 @@ def test_rows_may_start_and_end_anywhere_in_a_vector(cuda, dtype, fill):
         assert ragged[0].stride(1) % 2 and results(*ragged, drafts) == expected, size
 
 
+def test_the_general_kernel_gives_the_same_bits(cuda):
+    cases = [
+        mixed_batch(12, size, dtype, kind) | {"logprobs": True}
+        for size, dtype, kind in itertools.product((1000, 50257, 151936), DTYPES, KINDS)
+    ]
+    expected = [fields(verify(case)) for case in cases]
+    with only_general_kernels():
+        assert [fields(verify(case)) for case in cases] == expected
+
+
 @dataclasses.dataclass(frozen=True)
 class AsAmpere(spec.Target):
     """The code written for sm_80, assembled for the GPU at hand."""
@@ -104,7 +124,7 @@ class AsAmpere(spec.Target):
         return (*spec.NVCC_FLAGS, f"-gencode=arch=compute_80,code=sm_{self.arch}")
 
 
-def test_the_code_for_sm_80(cuda, monkeypatch):
+def test_the_code_for_sm_80(cuda, monkeypatch, unload):
     cases = [mixed_batch(12, size, torch.bfloat16, kind) for size in SIZES for kind in KINDS]
 
     def results():
@@ -113,10 +133,12 @@ def test_the_code_for_sm_80(cuda, monkeypatch):
 
     expected = results()
     target = AsAmpere(_kernels.target_of(cuda).arch)
-    with ThreadPoolExecutor() as pool:
-        loaded = pool.map(lambda module: loader.load(module, target), _kernels.MODULES.values())
-    for name, module in zip(_kernels.MODULES, loaded, strict=True):
-        monkeypatch.setitem(_kernels._loaded, (name, cuda.index), module)
+    monkeypatch.setattr(_kernels, "target_of", lambda device: target)
+    builder = loader.Prebuilder(_modules.SOURCES, target, cache.Cache(settings.cache_dir()))
+    tuned = _modules.VARIANTS["verify"].tuned()
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(builder.build, [cubin for cubin in tuned if "bfloat16" in cubin.name]))
+    unload()
     for got, wanted in zip(results(), expected, strict=True):
         torch.testing.assert_close(
             got, wanted, rtol=0, atol=0, msg=lambda text, got=got: f"{got.shape}: {text}"

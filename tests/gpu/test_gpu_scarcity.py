@@ -14,11 +14,11 @@ from specdec_jit import draw_children, softmax, verify_chain
 
 pytestmark = pytest.mark.gpu
 
-MAILBOXES, RUN_COUNTERS = 4096, 8192  # as in ops/verify/mailbox_lease.h
+MAILBOXES, RUN_COUNTERS = 4096, 8192  # as in ops/verify/plan.h
 
 
 def small_step():
-    """A call that has scouts and allocates nothing, its result, and what that should hold."""
+    """A call that has a crew of teams and allocates nothing, its result, and what that should hold."""
     arguments = chains(2, 3, 50000, torch.bfloat16)
     out = verify_chain(**arguments)
     wanted = fields(out)
@@ -116,10 +116,10 @@ def test_graphs_do_without_counters_and_give_them_back(cuda):
         return driver.grids(graph)
 
     grids = replay_many()
-    without_scouts, with_scouts = sorted(set(grids))
-    assert with_scouts == 4 * without_scouts
+    one_team, whole_crew = sorted(set(grids))
+    assert whole_crew == 4 * one_team
     time.sleep(2)  # CUDA gives the counters back from a thread of its own
-    assert replay_many().count(with_scouts) >= grids.count(with_scouts) > RUN_COUNTERS // 2
+    assert replay_many().count(whole_crew) >= grids.count(whole_crew) > RUN_COUNTERS // 2
 
 
 def steps_that_differ(batch):
@@ -138,7 +138,7 @@ def steps_that_differ(batch):
 
 @pytest.mark.parametrize("polls", [0, 1])
 def test_a_clone_takes_no_message_from_an_earlier_run(cuda, polls):
-    """With one poll, walkers give up, and their scouts' messages are left unread."""
+    """With one poll, teams give up, and the others' messages are left unread."""
     with schedule(teams=5, polls=polls):
         graph, seen, wanted, _inputs = steps_that_differ(8)
     for replay in itertools.islice(itertools.cycle([graph.replay, driver.clone(graph)]), 16):

@@ -6,10 +6,8 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
-from helpers import ROOT, environment
-from specdec_jit import _kernels
+from helpers import ROOT, environment, run_python
 
 pytestmark = pytest.mark.gpu
 
@@ -17,8 +15,7 @@ pytestmark = pytest.mark.gpu
 def sanitize(tool, *arguments):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("no compute-sanitizer")
-    for module in _kernels.MODULES:
-        _kernels.kernels(module, torch.empty(0, device="cuda"))
+    run_python("-m", "specdec_jit", "build")
     # initcheck has to see what torch's kernels write.
     watched = [] if tool == "initcheck" else ["--kernel-name=kns=specdec"]
     options = [f"--tool={tool}", "--show-backtrace=no", "--print-limit=0", *watched]

@@ -14,7 +14,7 @@ import pytest
 import tiny
 from helpers import environment, run_python
 from specdec_jit import BuildError
-from specdec_jit._jit import cache, loader, spec
+from specdec_jit._jit import cache, spec
 
 
 def start_builder(project):
@@ -115,18 +115,18 @@ def test_a_file_system_whose_locks_do_not_work(project, monkeypatch, code):
 
 @pytest.mark.parametrize("kept", [0, 0.5])
 def test_a_truncated_library_is_rebuilt_once(project, kept):
-    path = loader.prebuild(tiny.module(project.sources), spec.CPU, cache.Cache(project.cache))
+    path = tiny.prebuild(project)
     os.truncate(path, int(path.stat().st_size * kept))
     assert [tiny.answer(project.sources) for _ in range(2)] == [42, 42]
     assert project.compiler.compiles == 2
 
 
 def test_publishing_again_spares_users_of_the_old_file(project):
-    running = loader.load(tiny.module(project.sources), spec.CPU)
+    running = tiny.load(project.sources)
     (entry,) = cache.Cache(project.cache).entries()
     inode = entry.path.stat().st_ino
     stem = f"{entry.module}-{entry.target}-{entry.source}"
-    cache.Cache(project.cache).publish(stem, entry.compiler, entry.path.read_bytes())
+    cache.Cache(project.cache).publish(stem, entry.compiler, entry.path.read_bytes(), ".so")
     assert entry.path.stat().st_ino != inode
     assert running.answer() == 42
 
@@ -197,7 +197,7 @@ def test_the_switch_that_forbids_compiling(project, monkeypatch):
     with pytest.raises(BuildError, match=r"tiny for cpu is not in .*SPECDEC_JIT_NO_COMPILE"):
         tiny.answer(project.sources)
     assert not project.cache.exists()
-    loader.prebuild(tiny.module(project.sources), spec.CPU, cache.Cache(project.cache))
+    tiny.prebuild(project)
     assert tiny.answer(project.sources) == 42
 
 
@@ -232,7 +232,7 @@ def test_another_compilers_entry_serves_when_ours_fails(project, caplog):
 
 @pytest.mark.parametrize("locked", ["entry", "folder"])
 def test_what_may_not_be_read_is_named(project, monkeypatch, locked):
-    entry = loader.prebuild(tiny.module(project.sources), spec.CPU, cache.Cache(project.cache))
+    entry = tiny.prebuild(project)
     path = entry if locked == "entry" else project.cache
 
     def denying(function):  # file modes would not hold up root

@@ -1,16 +1,11 @@
-"""The package as users get it: imported, prebuilt, and installed away from the checkout."""
+"""The package as users get it: imported, and installed away from the checkout."""
 
-import shutil
 import subprocess
 import sys
 
 import pytest
-import torch
 
 from helpers import ROOT, environment, run_python
-from specdec_jit import _kernels
-from specdec_jit._jit import loader
-from specdec_jit._jit.spec import Target
 
 USE_EVERYTHING = """
 import torch, specdec_jit as s
@@ -42,7 +37,7 @@ def test_import_does_nothing(tmp_path):
 import os, torch
 before = dict(os.environ)
 import specdec_jit
-assert not torch.cuda.is_initialized() and not specdec_jit._kernels._loaded
+assert not torch.cuda.is_initialized() and not specdec_jit._kernels.ready_exports
 assert "PYTORCH_NVML_BASED_CUDA_CHECK" not in os.environ.keys() - before.keys()
 """
     run_python(
@@ -59,36 +54,6 @@ if os.fork() == 0:
 print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
     assert run_python("-c", code, HOME=None).stdout == "7\n"
-
-
-def test_prebuilt_kernels_can_be_moved_and_need_no_compiler(nvcc, tmp_path):
-    """Also the test that every CUDA module compiles for every supported generation."""
-    archs = {80, 90, 100}
-    if torch.cuda.is_available():
-        archs.add(_kernels.target_of(torch.device("cuda")).arch)
-    script, prebuilt = ROOT / "scripts/aot_build.py", tmp_path / "prebuilt"
-    built = run_python(script, "--arch", *archs, "--cache-dir", prebuilt)
-    count = (len(archs) + 1) * len(_kernels.MODULES)
-    assert f"[{count}/{count}]" in built.stdout
-
-    moved = shutil.move(prebuilt, tmp_path / "moved")
-    bare = {"SPECDEC_JIT_CACHE_DIR": moved, "PATH": tmp_path, "CXX": None, "CUDA_HOME": tmp_path}
-    assert "compiling" not in run_python("-c", USE_EVERYTHING, **bare).stderr
-    info = run_python("-m", "specdec_jit", "info", **bare).stdout
-    assert info.count("ready") == count and "no C++ compiler" in info
-
-    if not torch.cuda.is_available():
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("SPECDEC_JIT_CACHE_DIR", str(moved))
-            kernels = loader.load(_kernels.MODULES["softmax"], Target(90))
-        # With no driver at all, a launch takes the path of a driver that is too old.
-        with pytest.raises(
-            RuntimeError, match=r"built with CUDA \d+, and the driver supports CUDA 0"
-        ):
-            kernels.softmax(False, torch.ones(4), 1.0, torch.empty(4))
-
-    assert f"Removed {count}" in run_python("-m", "specdec_jit", "clean", **bare).stdout
-    assert not list(moved.iterdir())
 
 
 def test_the_command_line_reports_a_failure(tmp_path):

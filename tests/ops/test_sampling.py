@@ -11,13 +11,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import NAN, bound, chains, fields, mixed_filters, random_parents, trees
-from specdec_jit import Sampling, _kernels, _sampling, sample, verify_chain, verify_tree
+from specdec_jit import Sampling, _modules, _sampling, sample, verify_chain, verify_tree
 
 NAMES = [field.name for field in dataclasses.fields(Sampling)]
 
 
 def test_the_fields_are_the_rows_of_the_kernels_table():
-    table = (_kernels.SOURCES / "rules/settings.h").read_text()
+    table = (_modules.SOURCES / "rules/settings.h").read_text()
     assert re.findall(r'ROW\(k\w+, +"(\w+)"', table) == NAMES
     conventions = re.search(r"enum class Convention .*{(.*)}", table)[1]
     assert tuple(re.findall(r"k(\w+)", conventions.lower())) == _sampling.CONVENTIONS

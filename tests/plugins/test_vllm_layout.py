@@ -62,7 +62,7 @@ class Layout:
             self.filters["temperature"],
         )
         outputs = sampled, *counts, None, self.faults
-        launch("vllm_q" if self.rule else "vllm", "verify", values, outputs, True)
+        launch("vllm", "verify", values, outputs, True)
         return sampled, *counts
 
     def by_verify_chain(self, filters=True):

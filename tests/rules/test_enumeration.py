@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import native
-from exact import Laws, Luck, outcomes
+from exact import Distributions, Luck, outcomes
 from helpers import DRAFTINGS
 
 SIZE = 3
@@ -81,7 +81,9 @@ def draw_children(luck, q, count, drafting):
     return drawn + fixed
 
 
-def tree_error(kind, seed, shape, drafting, rule, laws=Laws, drafter=draw_children, steps=1):
+def tree_error(
+    kind, seed, shape, drafting, rule, laws=Distributions, drafter=draw_children, steps=1
+):
     """`drafting` is what the walk is told. A wrong `drafter` does something else."""
     p, q = models(kind, seed)
     parents = SHAPES.get(shape) if isinstance(shape, str) else shape
@@ -117,7 +119,7 @@ def test_two_steps_are_exact(drafting, rule):
     assert tree_error("dense", 0, [-1, 0, 0, 1], drafting, rule, steps=2) < 1e-12
 
 
-def laws_with(base=Laws, **attributes):
+def distributions_with(base=Distributions, **attributes):
     def make(*arguments):
         laws = base(*arguments)
         vars(laws).update(attributes)
@@ -127,7 +129,7 @@ def laws_with(base=Laws, **attributes):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("scouts", [1, 2, 4])
+@pytest.mark.parametrize("ahead", [1, 2, 4])
 @pytest.mark.parametrize(
     ("shape", "drafting", "rule"),
     [
@@ -138,30 +140,30 @@ def laws_with(base=Laws, **attributes):
         ([-1, 0, 0, 1], "mixed", "token"),
     ],
 )
-def test_leaping_over_nodes_opened_ahead_is_exact(kind, scouts, shape, drafting, rule):
-    assert tree_error(kind, 0, shape, drafting, rule, laws_with(scouts=scouts)) < 1e-12
+def test_leaping_over_nodes_opened_ahead_is_exact(kind, ahead, shape, drafting, rule):
+    assert tree_error(kind, 0, shape, drafting, rule, distributions_with(ahead=ahead)) < 1e-12
 
 
 @pytest.mark.parametrize("rows", range(1, 7))
 @pytest.mark.parametrize("drafting", [None, *DRAFTINGS])
 @pytest.mark.parametrize("rule", ["token", "block"])
 def test_a_tree_that_is_cut_short_is_exact(rows, drafting, rule):
-    assert tree_error("dense", 0, "uneven", drafting, rule, laws_with(rows=rows)) < 1e-12
+    assert tree_error("dense", 0, "uneven", drafting, rule, distributions_with(rows=rows)) < 1e-12
 
 
-class LeapsOnALowerCoin(Laws):
+class LeapsOnALowerCoin(Distributions):
     """Only the leap reads this value, so the error shows that it ran."""
 
     def coin(self, node, child):
         return super().coin(node, child) * 0.99
 
 
-class RedrawsFromP(Laws):
+class RedrawsFromP(Distributions):
     def residual(self, node, w, tau, begin, end):
         return super().residual(node, w, 0, begin, end)
 
 
-class SharesOneCoin(Laws):
+class SharesOneCoin(Distributions):
     def accepts(self, node, child, bound):
         return self.luck.below("shared", bound)
 
@@ -169,7 +171,7 @@ class SharesOneCoin(Laws):
         return self.luck.below("shared", bound)
 
 
-class KeysCoinsByPosition(Laws):
+class KeysCoinsByPosition(Distributions):
     def accepts(self, node, child, bound):
         return self.luck.below(self.offset + child, bound)
 
@@ -177,19 +179,19 @@ class KeysCoinsByPosition(Laws):
         return self.luck.below(self.offset + node, bound)
 
 
-class RedrawsWithoutTheWeight(Laws):
+class RedrawsWithoutTheWeight(Distributions):
     def residual(self, node, w, tau, begin, end):
         mass = super().residual(node, w, tau, begin, end)
         super().residual(node, 1, tau, begin, end)
         return mass
 
 
-class KeepsTheWeightAfterAFailure(Laws):
+class KeepsTheWeightAfterAFailure(Distributions):
     def residual(self, node, w, tau, begin, end):
         return super().residual(node, w, tau, begin, end) and w
 
 
-class ClipsOnlyAtTheEnd(Laws):
+class ClipsOnlyAtTheEnd(Distributions):
     """For chains: the leaf is accepted with the whole product of ratios."""
 
     def accepts(self, node, child, bound):
@@ -230,7 +232,12 @@ def never_repeats(luck, q, count, drafting):
         ("binary", "without_replacement", "token", {"drafter": prunes_by_q}),
         ("binary", "with_replacement", "token", {"drafter": never_repeats}),
         ("binary", None, "typical", {}),
-        ("chain", "with_replacement", "token", {"laws": laws_with(LeapsOnALowerCoin, scouts=3)}),
+        (
+            "chain",
+            "with_replacement",
+            "token",
+            {"laws": distributions_with(LeapsOnALowerCoin, ahead=3)},
+        ),
     ],
 )
 def test_wrong_rules_are_caught(shape, drafting, rule, wrong):
@@ -260,7 +267,9 @@ class FixedCoin(Luck):
 @pytest.mark.parametrize("rule", ["token", "block"])
 def test_extreme_coins(p, q, coin, emitted, parents, rule):
     rows = [p] * 3, [q] * 3
-    laws = Laws(FixedCoin(coin), [0] * len(parents), parents, *rows, "with_replacement", rule)
+    laws = Distributions(
+        FixedCoin(coin), [0] * len(parents), parents, *rows, "with_replacement", rule
+    )
     assert laws.walk() == emitted
 
 

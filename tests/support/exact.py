@@ -65,7 +65,7 @@ class Callbacks(ctypes.Structure):
 TO_BE_DRAWN = 1 << 20
 
 
-class Laws:
+class Distributions:
     """What rules/walk.h asks for. Tests break one method at a time to get wrong rules."""
 
     def __init__(self, luck, tokens, parents, p_rows, q_rows, drafting, rule, offset=0):
@@ -74,7 +74,7 @@ class Laws:
         self.drafting, self.rule = drafting, rule
         self.left = {}
         self.rows = len(tokens)  # the nodes after these are cut off, as by `cu_rows`
-        self.scouts = 0  # so many nodes after the root are opened ahead of the walk
+        self.ahead = 0  # so many nodes after the root are opened ahead of the walk
 
     def without(self, row, node, begin, end):
         row = row.copy()
@@ -125,7 +125,7 @@ class Laws:
         tokens, parents = (c_int * size)(*self.tokens), (c_int * size)(*self.parents)
         path = (c_int * (size + 1))()
         depth = native.library("exact_walk.cc").walk(
-            *(ctypes.byref(callbacks), size, self.rows, min(self.scouts, self.rows - 1)),
+            *(ctypes.byref(callbacks), size, self.rows, min(self.ahead, self.rows - 1)),
             *(tokens, parents),
             list(self.parents) == list(range(-1, size - 1)),
             [None, *DRAFTINGS].index(self.drafting),

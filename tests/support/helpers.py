@@ -3,14 +3,18 @@
 import contextlib
 import dataclasses
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
+import pytest
 import scipy.stats
 import torch
 
 from specdec_jit import Sampling, _kernels, verify_chain
+from specdec_jit._jit import cache, settings
 
 ROOT = Path(__file__).resolve().parents[2]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -101,7 +105,7 @@ def misaligned(tensor, shift=1, padding=2, fill=NAN):
 @contextlib.contextmanager
 def schedule(blocks=0, warps=0, teams=0, polls=0, device="cuda"):
     """The CPU heeds only `teams`, and opens that many nodes before it walks."""
-    modules = [_kernels.kernels(name, torch.empty(0, device=device)) for name in _kernels.MODULES]
+    modules = [_kernels.library(name, torch.device(device)).exports for name in _kernels.MODULES]
     for module in modules:
         module.force_schedule(blocks, warps, teams, polls)
     try:
@@ -109,6 +113,29 @@ def schedule(blocks=0, warps=0, teams=0, polls=0, device="cuda"):
     finally:
         for module in modules:
             module.force_schedule(0, 0, 0, 0)
+
+
+def unload_kernels():
+    _kernels._library_for.cache_clear()
+    _kernels.ready_exports.clear()
+
+
+@contextlib.contextmanager
+def only_general_kernels():
+    """Loads the GPU's modules anew, from a folder that has no tuned kernels."""
+    for name in _kernels.MODULES:
+        _kernels.library(name, torch.device("cuda")).finish_loading()
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        for entry in cache.Cache(settings.cache_dir()).entries():
+            if entry.module in _kernels.MODULES or "_general_" in entry.module:
+                shutil.copy(entry.path, folder)
+        patch.setenv(settings.CACHE_DIR, folder)
+        patch.setenv(settings.NO_COMPILE, "1")
+        unload_kernels()
+        try:
+            yield
+        finally:
+            unload_kernels()
 
 
 def capture(call, stream=None):

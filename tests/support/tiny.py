@@ -4,7 +4,7 @@ import shlex
 import shutil
 from pathlib import Path
 
-from specdec_jit._jit import loader, spec
+from specdec_jit._jit import cache, loader, spec
 
 SOURCE = """
 #include "answer.h"
@@ -24,12 +24,19 @@ def write_sources(root, answer=42):
     return root
 
 
-def module(root):
-    return spec.Module("tiny", Path(root), ("tiny.cc",), ("tiny.cc", "kernel.cu"))
+MODULE = spec.Module("tiny", ("tiny.cc",), ("tiny.cc", "kernel.cu"))
+
+
+def load(root, target=spec.CPU):
+    return loader.Loader(Path(root), target).load(MODULE)
+
+
+def prebuild(project):
+    return loader.Prebuilder(project.sources, spec.CPU, cache.Cache(project.cache)).build(MODULE)
 
 
 def answer(root, target=spec.CPU):
-    return loader.load(module(root), target).answer()
+    return load(root, target).answer()
 
 
 def script(path, body):

@@ -1,38 +1,15 @@
 // How the warps of a block divide the work of verification.
 //
-// Warp 0 leads: it runs the walk and orders passes. The other warps only read rows. So the walk's
-// state and the tiles never compete for registers, and the leader has time to spare during a pass.
-// The leaders of a team all get the same summaries, and so take the same steps without talking.
+// Warp 0 is the leader: it runs the walk, and gives a command for each pass. The other warps are
+// readers, which only read rows. So the walk's state and the tiles never compete for registers, and
+// the leader has time to spare during a pass. The leaders of a team all receive the same summaries,
+// and so take the same steps without talking to each other.
 #pragma once
 
 #include "cuda/passes/histogram.cuh"
 #include "rules/request.h"
 
 namespace specdec::cuda {
-
-// What a kernel is built for. Code that a call cannot need costs it registers and time, even when
-// it is branched around, so each common kind of call has a kernel without it.
-enum Feature {
-  kUsesQ = 1,
-  kUsesOptions = 2,  // which include filters
-  kUsesTrees = 4,
-  kUsesBlockRule = 8,
-  kUsesDraws = 16,
-  kUsesFilters = 32,
-};
-
-template <int kFeatures>
-struct Traits {
-  static constexpr bool kTakesQ = kFeatures & kUsesQ, kTakesFixed = !kTakesQ;
-  static constexpr bool kTakesTrees = kFeatures & kUsesTrees, kTakesChains = !kTakesTrees;
-  static constexpr bool kOptions = kFeatures & kUsesOptions;  // then the rule is an argument
-  static constexpr bool kFilters = kFeatures & (kUsesFilters | kUsesOptions);
-  static constexpr bool kDrawsChildren = kFeatures & kUsesDraws;
-  // Whether a pass may leave out the tokens of some siblings. Only then do orders carry them.
-  static constexpr bool kSkipsSiblings = kDrawsChildren || (kTakesTrees && kTakesQ);
-  static constexpr int kRegisters = kTakesQ || kFilters ? 64 : 56;
-  static constexpr Rule kRule = kFeatures & kUsesBlockRule ? Rule::kBlock : Rule::kToken;
-};
 
 // A `Pass` without what is the same for the whole launch.
 struct alignas(16) Command {
@@ -41,19 +18,22 @@ struct alignas(16) Command {
   Pass::Kind kind;
   bool with_q, draws, argmax;
 
-  int likely_next;
-  int round;  // of the exchange
+  int round;                // of the exchange
+  uint8_t team_size, rank;  // 1 and 0 while the block works alone
+  bool is_preloaded;        // the readers already hold their first tile of p
+  uint8_t rows_ahead;       // if not 0, the row that many further on is likely to be read next
+  const uint32_t* allowed;
   Noise noise;
 
   const char* q;
   float q_scale;
   float p_max, p_factor, q_max, q_factor;
+  uint32_t
+      stripes[kStripes / kLanes];  // except in kRowStats, a bit for each one that is to be read
 
-  // With filters or extras:
+  // With filters:
   Cutoff cutoff;
-  float skip_below;  // stripes whose largest logit in the last survey was lower are not read
   bool entropy;
-  const uint32_t* allowed;
   KeyRange range;
 
   Siblings without;  // with `kSkipsSiblings`
@@ -82,29 +62,28 @@ SPECDEC_INLINE uint32_t places_without(const Siblings& siblings, int tile, int l
 template <bool kFilters>
 struct SharedStorage {
   Exchange<2 * kStripes> exchange;  // the stripes of p, then those of q
-  Command commands[2];              // a reader with no stripe may lag one order behind
+  Command commands[2];              // a reader with no stripe may lag one command behind
 
-  // The leader has no registers to spare for these.
-  Request request;
-  uint64_t tag;      // of this run's messages between teams
-  int last_scouted;  // the nodes up to this one are open
+  SPECDEC_INLINE void clear() {}
 };
 
 template <>
 struct SharedStorage<true> : SharedStorage<false> {
-  // Of the last survey that the filters looked into. 48 bytes apart, these have no bank conflicts.
+  // Of the last row that the filters looked into. 48 bytes apart, these have no bank conflicts.
   struct {
     StripeStats stripe;
     float mass;
     int winners;
   } stripe_stats[kStripes];
   Histogram histogram;
+
+  SPECDEC_INLINE void clear() { histogram.clear(); }
 };
 
 // Passes cover the longer of the two rows.
-template <bool kWithQ, bool kOptions>
-SPECDEC_INLINE int pass_size(const Batch& args) {
-  return kWithQ && kOptions ? args.token_limit : args.target.first.size;
+template <class Traits>
+SPECDEC_INLINE int pass_size(const Batch& batch) {
+  return Traits::kTakesQ ? batch.token_limit : batch.target.first.size;
 }
 
 }  // namespace specdec::cuda

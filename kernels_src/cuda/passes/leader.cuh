@@ -1,4 +1,4 @@
-// The leader's side of a pass: the order, and from the stripes' summaries to the tally.
+// The leader's side of a pass: it commands the readers, and reduces their summaries.
 #pragma once
 
 #include "cuda/passes/command.cuh"
@@ -6,23 +6,31 @@
 
 namespace specdec::cuda {
 
-// The `Passes` of rules/distributions.h, rules/filters/bounds.h and rules/filters/radix_select.h.
-template <class Traits>
+// The `Passes` of rules/distributions.h and rules/filters.
+template <class Tile, class Traits>
 class Leader : public Traits {
  public:
   using Lanes = WarpLanes;
-  static constexpr bool kWithQ = Traits::kTakesQ, kOptions = Traits::kOptions,
-                        kFilters = Traits::kFilters;
+  static constexpr bool kWithQ = Traits::kTakesQ, kFilters = Traits::kFilters;
+  static constexpr bool kMapsVocabulary = Tile::kAnyRow;
 
-  SPECDEC_INLINE Leader(const Batch& args, SharedStorage<kFilters>& shared, const Team& team,
-                        bool looks_ahead)
-      : shared_(shared),
-        team_(team),
-        size_(pass_size<kWithQ, kOptions>(args)),
-        looks_ahead_(looks_ahead) {}
+  SPECDEC_INLINE Leader(const Batch& batch, SharedStorage<kFilters>& shared)
+      : shared_(shared), size_(pass_size<Traits>(batch)) {}
+
+  // A block that works alone reads whole rows by itself, and gets the same bits as its team would.
+  SPECDEC_INLINE void work_alone(bool alone) { is_alone_ = alone; }
+
+  // The readers assume that the first pass opens the team's first node, unless this is called.
+  SPECDEC_INLINE void discard_preloaded_tiles() { turn_ = 2; }
+
+  // A hint for the next pass: the row this many after it is likely to follow. Only a greedy pass is
+  // light enough to gain from prefetching it.
+  SPECDEC_INLINE void expect_rows_ahead(int rows) { rows_ahead_ = rows; }
 
   SPECDEC_INLINE void start(const Pass& pass) {
-    if (lane_id() == 0) write(pass, shared_.commands[turn_ & 1]);
+    Command& command = shared_.commands[turn_ & 1];
+    if (pass.kind != Pass::kRowStats) choose_stripes(pass, command);
+    if (lane_id() == 0) write(pass, command);
     ++turn_;
     block_sync();
   }
@@ -37,22 +45,21 @@ class Leader : public Traits {
     }
     const bool two = kWithQ && pass.kind == Pass::kRowStats && pass.with_q;
     const int stripes = stripe_count(size_);
-    summaries_ = shared_.exchange.template receive<Summary>(team_, round_++, stripes << two);
+    summaries_ = shared_.exchange.template receive<Summary>(team(), round(), stripes << two);
+    round_ += !is_alone_;
 
     const float scale = pass.p.scale;
     const auto draw = [&](const auto& table) -> Reductions {
       const int won = table.race(scale, stripe_boosts);
-      const Entrant candidate = candidate_at(pass, won, 0);
+      const Entrant first = entrant_at(pass, won, 0);
       const float mass = table.mass(scale);
-      return {
-          {table.max(), mass, race_tokens(pass, table.max(), won, candidate, token_boost, false)},
-          {}};
+      return {{table.max(), mass, race_tokens(pass, table.max(), won, first, token_boost, false)},
+              {}};
     };
     if (pass.kind == Pass::kResidual) return draw(Table<kStripes, false>(summaries_, stripes));
 
     const Table<kStripes> p(summaries_, stripes);
-    if (pass.argmax)
-      return {{p.max(), kOptions && scale > 0.f ? p.mass(scale) : 1.f, p.argmax()}, {}};
+    if (pass.argmax) return {{p.max(), scale > 0.f ? p.mass(scale) : 1.f, p.argmax()}, {}};
     if (!two) return draw(p);
     const Table<kStripes> q(summaries_ + kStripes, stripes);
     return {{p.max(), p.mass(scale), kNone}, {q.max(), q.mass(pass.q.scale), kNone}};
@@ -61,7 +68,7 @@ class Leader : public Traits {
   SPECDEC_INLINE void histogram(const Pass& pass) {
     start(pass);
     block_sync();
-    shared_.histogram.total(pass, shared_.exchange, team_, round_);
+    shared_.histogram.total(pass, shared_.exchange, team(), round_);
   }
 
   SPECDEC_INLINE Amount down_to(int bin) const { return shared_.histogram.down_to(bin); }
@@ -99,16 +106,8 @@ class Leader : public Traits {
                     entry.stripe.max > dropped ? entry.mass * boosts[i] : 0.f);
     }
     const int won = fastest.warp_winner();
-    const Entrant candidate = candidate_at(stats, won, 0);
-    return race_tokens(stats, max, won, candidate, noise.token_boost(lane), true);
-  }
-
-  // For what the team's leaders may find to differ, and have to agree on to stay in step.
-  SPECDEC_INLINE bool holds_in_every_block(bool holds_here) {
-    if (team_.size == 1) return holds_here;
-    shared_.exchange.broadcast(team_, round_, team_.rank, uint4{holds_here});
-    const uint4* votes = shared_.exchange.template receive<uint4>(team_, round_++, team_.size);
-    return __all_sync(kAllLanes, lane_id() >= team_.size || votes[lane_id()].x);
+    const Entrant entrant = entrant_at(stats, won, 0);
+    return race_tokens(stats, max, won, entrant, noise.token_boost(lane), true);
   }
 
   SPECDEC_INLINE void dismiss_readers() {
@@ -117,26 +116,74 @@ class Leader : public Traits {
   }
 
  private:
-  // Read back from the order, or the compiler would work on it early, and hold that in registers.
+  // Read back from the command, or the compiler would work on it early, and hold that in registers.
   SPECDEC_INLINE Noise last_noise() const { return shared_.commands[~turn_ & 1].noise; }
+
+  SPECDEC_INLINE Team team() const { return is_alone_ ? Team::of_one() : Team(); }
+
+  // Meanwhile the other blocks may send their messages of the next round, so a block that works
+  // alone uses the table of the round after that.
+  SPECDEC_INLINE int round() const { return round_ + is_alone_; }
 
   SPECDEC_INLINE void write(const Pass& pass, Command& command) const {
     const ScaledRow &p = pass.p, &q = pass.q;
     command.p = p.row.data, command.p_scale = p.scale, command.kind = pass.kind;
     command.with_q = pass.with_q, command.draws = pass.draws, command.argmax = pass.argmax;
-    command.likely_next = looks_ahead_ ? pass.likely_next : 0;
-    command.round = round_, command.noise = pass.noise;
+    command.round = round(), command.team_size = team().size, command.rank = team().rank;
+    command.is_preloaded = turn_ == 0, command.rows_ahead = pass.argmax ? rows_ahead_ : 0;
+    command.allowed = p.allowed, command.noise = pass.noise;
     if (kWithQ) command.q = q.row.data, command.q_scale = q.scale;
-    if (kOptions) command.allowed = p.allowed;
     if (Traits::kSkipsSiblings) command.without = pass.without;
     if (pass.kind == Pass::kRowStats) return;
-    command.p_max = p.max, command.p_factor = p.factor, command.q_max = q.max,
-    command.q_factor = q.factor;
+    command.p_max = p.max, command.p_factor = p.factor;
+    command.q_max = q.max, command.q_factor = q.factor;
     if (!kFilters) return;
-    command.cutoff = pass.cutoff,
-    command.skip_below = pass.has_stripe_stats ? pass.cutoff.logit : -INFINITY;
-    if (kOptions && pass.kind == Pass::kResidual) command.entropy = pass.entropy;
+    command.cutoff = pass.cutoff;
+    if (pass.kind == Pass::kResidual) command.entropy = pass.entropy;
     if (pass.kind == Pass::kHistogram) command.range = pass.range;
+  }
+
+  // Leaves out the stripes that cannot change the result.
+  SPECDEC_INLINE void choose_stripes(const Pass& pass, Command& command) const {
+    bool matters[4] = {true, true, true, true};
+    if constexpr (kFilters) {
+      if (pass.has_stripe_stats && pass.cutoff.logit > -INFINITY) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i)
+          matters[i] = shared_.stripe_stats[i * kLanes + lane_id()].stripe.max >= pass.cutoff.logit;
+      }
+    }
+    if (kWithQ && pass.wants_only_token) find_possible_winners(pass, matters);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t bits = __ballot_sync(kAllLanes, matters[i]);
+      if (lane_id() == 0) command.stripes[i] = bits;
+    }
+  }
+
+  // Branch and bound. A stripe's share of max(p - q, 0) is at least its mass of p less its mass of
+  // q, and at most its mass of p. The pass that opened the node has left both, so it is known that
+  // most stripes cannot win the race.
+  SPECDEC_INLINE void find_possible_winners(const Pass& pass, bool (&may_win)[4]) const {
+    constexpr float kMargin = 1.001f, kLeastReliable = 1e-20f;  // these outweigh rounding
+    float boosts[4], fastest[4], assured = 0.f;
+    pass.noise.stripe_boosts(pinned_here(lane_id()), boosts);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int stripe = i * kLanes + lane_id();
+      const auto mass_of = [&](const ScaledRow& row, const Summary& s) {
+        return stripe < stripe_count(size_)
+                   ? s.mass * weight(s.max, row.max, row.scale) * row.factor
+                   : 0.f;
+      };
+      const float p = mass_of(pass.p, summaries_[stripe]),
+                  q = mass_of(pass.q, summaries_[kStripes + stripe]);
+      fastest[i] = p * kMargin * boosts[i];
+      assured = fmaxf(assured, (p * (1 / kMargin) - q * kMargin) * boosts[i]);
+    }
+    assured = warp_max(assured);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) may_win[i] = fastest[i] >= assured || assured < kLeastReliable;
   }
 
   // The tokens of the lane that won are read again, here one to a lane and a tile at a time.
@@ -149,39 +196,38 @@ class Leader : public Traits {
     return uint32_t(won) / kLanes % kStripes + turn * kStripes;
   }
 
-  SPECDEC_INLINE static Entrant candidate_at(const Pass& pass, int won, int turn) {
+  SPECDEC_INLINE static Entrant entrant_at(const Pass& pass, int won, int turn) {
     const int token = won < 0 ? kNone : token_at(tile_of(won, turn), won & kLanes - 1, lane_id());
     const bool with_q = kWithQ && pass.kind == Pass::kResidual;
     return {token, pass.p.load(token), with_q ? pass.q.load(pass.with_q ? token : kNone) : 0};
   }
 
-  SPECDEC_INLINE int race_tokens(const Pass& pass, float max, int won, Entrant candidate,
-                                 float boost, bool backup) const {
+  SPECDEC_INLINE int race_tokens(const Pass& pass, float max, int won, Entrant entrant, float boost,
+                                 bool backup) const {
     ArgMax fastest;
 #pragma unroll 1
     for (int turn = 1;; ++turn) {
-      const float p = pass.p.row.decode(candidate.p_bits);
-      const float q = kWithQ ? pass.q.row.decode(candidate.q_bits) : -INFINITY;
-      const float own = pass.kind == Pass::kResidual ? residual_weight(pass, candidate.token, p, q)
+      const float p = pass.p.row.decode(entrant.p_bits);
+      const float q = kWithQ ? pass.q.row.decode(entrant.q_bits) : -INFINITY;
+      const float own = pass.kind == Pass::kResidual ? residual_weight(pass, entrant.token, p, q)
                                                      : weight(p, max, pass.p.scale);
       const bool barred =
           Traits::kSkipsSiblings &&
           !(places_without(pass.without, tile_of(won, turn - 1), won & kLanes - 1) >> lane_id() &
             1);
-      fastest.enter(candidate.token, barred ? 0.f : own * boost);
+      fastest.enter(entrant.token, barred ? 0.f : own * boost);
       if (turn * kStripes * kTileSize >= size_) return fastest.warp_winner();
-      candidate = candidate_at(pass, won, turn);
+      entrant = entrant_at(pass, won, turn);
       boost =
           (backup ? last_noise().backup() : last_noise()).token_boost(turn * kLaneSize + lane_id());
     }
   }
 
   SharedStorage<kFilters>& shared_;
-  const Team team_;
   const int size_;
-  const bool looks_ahead_;
   const Summary* summaries_ = nullptr;
-  int turn_ = 0, round_ = 0;
+  int turn_ = 0, round_ = 0, rows_ahead_ = 0;
+  bool is_alone_ = false;
 };
 
 }  // namespace specdec::cuda

@@ -6,30 +6,31 @@
 
 namespace specdec::cuda {
 
+// The rows of a team's first node, as far as they are known without the leader. Any may be null.
+struct FirstRows {
+  const char *p, *q, *allowed;
+};
+
 template <class Tile, class Traits>
 class Reader {
  public:
-  static constexpr bool kWithQ = Traits::kTakesQ, kOptions = Traits::kOptions,
-                        kFilters = Traits::kFilters;
+  static constexpr bool kWithQ = Traits::kTakesQ, kFilters = Traits::kFilters;
 
-  // `args` gives the form of the rows, and orders say where they are.
-  SPECDEC_INLINE Reader(const Batch& args, SharedStorage<kFilters>& shared, const Team& team,
-                        int warp)
-      : args_(args),
-        shared_(shared),
-        team_(team),
-        first_stripe_(team.rank + team.size * (warp - 1)),
-        stripe_step_(team.size * (blockDim.x / kLanes - 1)) {}
+  // `batch` gives the form of the rows, and commands say where they are.
+  SPECDEC_INLINE Reader(const Batch& batch, SharedStorage<kFilters>& shared, int warp)
+      : batch_(batch), shared_(shared), warp_(warp) {
+    join(Team());
+  }
 
-  // The first order is to survey `first_p`, if that is not null, or to end. So its first tile need
-  // not wait for the leader.
-  SPECDEC_INLINE void serve(const char* first_p) {
+  SPECDEC_INLINE void serve(const FirstRows& first) {
     Tile tile{};
-    if (first_p) tile.load(p_at(first_p), first_stripe_);
+    uint32_t mask = 0;
+    if (first.p) start_reading(first, tile, mask);
     for (;; ++turn_) {
       block_sync();
       const Pass::Kind kind = command().kind;
       if (kind == Pass::kEnd) return;
+      join(team());
       if (first_stripe_ >= stripe_count(size())) {
         // There are more warps than stripes.
       } else if ((kWithQ || kFilters) && kind == Pass::kResidual) {
@@ -37,17 +38,14 @@ class Reader {
       } else if (kFilters && kind == Pass::kHistogram) {
         histogram();
       } else {
-        if (turn_ > 0) tile.load(p_at(command().p), first_stripe_);
-        row_stats(tile);
-        if (const int rows = command().likely_next) {
-          prefetch_tile(p_at(command().p + rows * args_.target.row_stride), first_stripe_);
-        }
+        if (!command().is_preloaded) start_reading(rows_of_command(), tile, mask);
+        row_stats(tile, mask);
       }
-      tile = {};
+      tile = {}, mask = 0;
       if (kFilters && kind == Pass::kHistogram) {
         block_sync();
       } else {
-        shared_.exchange.leave(team_);
+        shared_.exchange.leave(team());
       }
     }
   }
@@ -84,38 +82,54 @@ class Reader {
     return row;
   }
 
-  SPECDEC_INLINE Row p_at(const char* data) const { return at(args_.target.first, data); }
-  SPECDEC_INLINE Row q_at(const char* data) const { return at(args_.draft.first, data); }
-  SPECDEC_INLINE int size() const { return pass_size<kWithQ, kOptions>(args_); }
+  SPECDEC_INLINE Row p_at(const char* data) const { return at(batch_.target.first, data); }
+  SPECDEC_INLINE Row q_at(const char* data) const { return at(batch_.draft.first, data); }
+  SPECDEC_INLINE int size() const { return pass_size<Traits>(batch_); }
   SPECDEC_INLINE const Command& command() const { return shared_.commands[turn_ & 1]; }
+  SPECDEC_INLINE Team team() const { return {command().team_size, command().rank}; }
+  SPECDEC_INLINE bool is_masked() const { return batch_.allowed.first.data; }
 
-  SPECDEC_INLINE bool is_masked() const { return kOptions && args_.allowed.first.data; }
+  SPECDEC_INLINE void join(const Team& team) {
+    first_stripe_ = team.rank + team.size * (warp_ - 1);
+    stripe_step_ = team.size * (blockDim.x / kLanes - 1);
+  }
+
+  SPECDEC_INLINE FirstRows rows_of_command() const {
+    const Command& c = command();
+    return {c.p, kWithQ && c.with_q ? c.q : nullptr, reinterpret_cast<const char*>(c.allowed)};
+  }
 
   // The tile's 32 words of the bitmask, one to a lane.
-  SPECDEC_INLINE uint32_t load_mask(int tile) const {
+  SPECDEC_INLINE uint32_t load_mask(const void* allowed, int tile) const {
     const int word = tile * kLanes + lane_id();
-    return is_masked() && word * 32 < args_.target.first.size ? __ldcg(command().allowed + word)
-                                                              : 0;
+    return word * 32 < batch_.target.first.size
+               ? __ldcg(static_cast<const uint32_t*>(allowed) + word)
+               : 0;
   }
 
-  SPECDEC_INLINE bool can_skip(Cursor c) const {
-    if constexpr (kFilters)
-      return command().skip_below > -INFINITY &&
-             shared_.stripe_stats[c.stripe()].stripe.max < command().skip_below;
-    return false;
+  SPECDEC_INLINE bool is_wanted(Cursor c) const {
+    return command().stripes[c.stripe() / kLanes] >> c.stripe() % kLanes & 1;
   }
 
-  // `tile` holds the first tile.
-  SPECDEC_INLINE void row_stats(Tile& tile) {
-    const bool with_q = kWithQ && command().with_q;
+  SPECDEC_INLINE static void prefetch(const Row& row, int tile) {
+    if (!Tile::kAnyRow) prefetch_in_bulk(row, tile);
+  }
+
+  SPECDEC_INLINE void start_reading(const FirstRows& rows, Tile& tile, uint32_t& mask) const {
+    tile.load(p_at(rows.p), first_stripe_);
+    if (is_masked()) mask = load_mask(rows.allowed, first_stripe_);
+    // With a reader for every stripe, the batch is small, and latency is all that counts.
+    if (stripe_step_ < stripe_count(size())) return;
+    prefetch(p_at(rows.p), first_stripe_ + kStripes);
+    if (kWithQ && rows.q) prefetch(q_at(rows.q), first_stripe_);
+  }
+
+  // `tile` and `mask` hold those of the first tile.
+  SPECDEC_INLINE void row_stats(Tile& tile, uint32_t mask) {
+    const bool with_q = kWithQ && command().with_q, argmax = command().argmax;
     const char *p = command().p, *q = kWithQ ? command().q : nullptr;
     const auto row_of = [&](Cursor c) { return kWithQ && c.in_q ? q_at(q) : p_at(p); };
     const float p_scale = command().p_scale;
-    uint32_t mask = load_mask(first_stripe_);
-    if (!kFilters && turn_ > 0) {  // with filters this costs more in registers than it gains
-      const Cursor second = after({first_stripe_, 0}, with_q);
-      prefetch_tile(row_of(second), second.tile);
-    }
     Boosts boosts{};
     if (command().draws) {
       boosts = {command().noise.lane_boost(lane_id()),
@@ -127,37 +141,44 @@ class Reader {
       const bool last = next.tile == kPastTheEnd, in_q = kWithQ && here.in_q;
       const float scale = in_q ? command().q_scale : p_scale;
       tile.settle(row_of(here), here.tile);
-      if (is_masked() && !in_q) tile.keep(places_allowed(mask));
+      if (is_masked() && !in_q) {
+        tile.keep(places_allowed(mask));
+        mask = load_mask(command().allowed, after(here, false).tile);
+      }
       if (Traits::kDrawsChildren)
         tile.keep(places_without(command().without, here.tile, lane_id()));
       const float own_max = tile.max(), max = warp_max(own_max);
-      // Not earlier: a warp that waits for one load waits for all that it has in flight.
+      // The next load starts only now, as a warp that waits for one load waits for all in flight.
       Tile ahead;
       if constexpr (Tile::kTwoFit) {
         ahead = {};
         if (!last) ahead.load(row_of(next), next.tile);
       }
-      const bool argmax = kOptions ? command().argmax : scale == 0.f;
       Summary part{max, 0.f, argmax ? first_token_at(tile, max, here.tile) : 0, own_max};
-      if (scale > 0.f && !(kOptions && max == -INFINITY)) part.mass = weigh_tile(tile, max, scale);
+      if (scale > 0.f && max != -INFINITY) part.mass = weigh_tile(tile, max, scale);
       if (!Tile::kTwoFit && !last) tile.load(row_of(next), next.tile);
-      mask = load_mask(next.tile);
       share = here.starts_stripe() ? part : merge(share, part, scale);
       if (ends_stripe(next)) send<kFilters>(here, share, scale > 0.f, argmax, boosts);
-      if (last) return;
+      if (last) break;
       if constexpr (Tile::kTwoFit) tile = ahead;
       here = next;
     }
+    if (const int rows = command().rows_ahead)
+      prefetch(p_at(command().p + rows * batch_.target.row_stride), first_stripe_);
   }
 
   SPECDEC_INLINE void residual() {
-    float boost = 0.f, mass = 0.f;
-    for (Cursor here{first_stripe_, 0}; here.tile != kPastTheEnd;) {
-      if (here.starts_stripe()) mass = 0.f;
-      if (!can_skip(here)) mass += residual_of_tile(here.tile, boost);
-      const Cursor next = after(here, false);
-      if (ends_stripe(next)) send<false>(here, {0.f, mass, 0}, true, false, {boost, 0.f});
-      here = next;
+    float boost = 0.f;
+    for (int stripe = first_stripe_; stripe < stripe_count(size()); stripe += stripe_step_) {
+      if (!is_wanted({stripe})) {
+        shared_.exchange.broadcast(team(), command().round, stripe, Summary{});
+        continue;
+      }
+      float mass = 0.f;
+#pragma unroll 1
+      for (int tile = stripe; tile * kTileSize < size(); tile += kStripes)
+        mass += residual_of_tile(tile, boost);
+      send<false>({stripe, 0}, {0.f, mass, 0}, true, false, {boost, 0.f});
     }
   }
 
@@ -174,14 +195,14 @@ class Reader {
       Half p_part, q_part;
       p_part.load(p.row, tile, first);
       if constexpr (kWithQ) {
-        if constexpr (kOptions && Half::kAnyRow) {
-          args_.vocabulary_map.data ? q_part.gather(q.row, args_.vocabulary_map, tile, first)
-                                    : q_part.load(q.row, tile, first);
+        if constexpr (Half::kAnyRow) {
+          batch_.vocabulary_map.data ? q_part.gather(q.row, batch_.vocabulary_map, tile, first)
+                                     : q_part.load(q.row, tile, first);
         } else {
           q_part.load(q.row, tile, first);
         }
       }
-      const uint32_t mask = load_mask(tile);
+      const uint32_t mask = is_masked() ? load_mask(o.allowed, tile) : 0;
       if (boost == 0.f) boost = o.noise.lane_boost(lane_id());
       p_part.settle(p.row, tile);
       if (is_masked()) p_part.keep(places_allowed(mask) >> first);
@@ -201,12 +222,12 @@ class Reader {
           chains[i % 4] += weight_of(stays ? p_part[i] : -INFINITY, i);
         }
       };
-      if constexpr (kWithQ) {
-        add([&](float logit, int i) { return residual_weight(p, logit, q, q_part[i]); });
-      } else if (kOptions && o.entropy) {
+      if (Traits::kAnyRule && Traits::kTakesFixed && o.entropy) {
         add([&](float logit, int) {
           return entropy_term(weight(logit, p.max, p.scale) * p.factor);
         });
+      } else if constexpr (kWithQ) {
+        add([&](float logit, int i) { return residual_weight(p, logit, q, q_part[i]); });
       } else {
         add([&](float logit, int) { return weight(logit, p.max, p.scale) * p.factor; });
       }
@@ -222,10 +243,10 @@ class Reader {
       const KeyRange range = o.range;
       const float cutoff = o.cutoff.logit, max = o.p_max, scale = o.p_scale;
       for (Cursor here{first_stripe_, 0}; here.tile != kPastTheEnd; here = after(here, false)) {
-        if (can_skip(here)) continue;
+        if (!is_wanted(here)) continue;
         Tile tile;
         tile.load(row, here.tile);
-        const uint32_t mask = load_mask(here.tile);
+        const uint32_t mask = is_masked() ? load_mask(o.allowed, here.tile) : 0;
         tile.settle(row, here.tile);
         if (is_masked()) tile.keep(places_allowed(mask));
         uint32_t places =
@@ -249,28 +270,28 @@ class Reader {
                            const Boosts& boosts) {
     Summary whole;
     if (argmax) {
-      whole = across_lanes(share, kOptions && weighs, true);
+      whole = across_lanes(share, weighs, true);
     } else {
       const int lane = fastest_lane(share.mass * boosts.first);
       const int backup = kStripeStats ? fastest_lane(share.mass * boosts.backup) : 0;
       whole = {share.max, warp_sum(share.mass), Winners::pack(here.stripe(), lane, backup),
                kStripeStats ? warp_max(share.second < share.max ? share.second : -INFINITY) : 0.f};
     }
-    shared_.exchange.broadcast(team_, command().round, here.in_q * kStripes + here.stripe(), whole);
+    shared_.exchange.broadcast(team(), command().round, here.in_q * kStripes + here.stripe(),
+                               whole);
   }
 
   // A bit for each of this lane's places, from the warp's words of a bitmask. A run is one byte.
   SPECDEC_INLINE static uint32_t places_allowed(uint32_t own_word) {
-    uint32_t places = 0;
-#pragma unroll
-    for (int run = 0; run < kLaneSize / kRunSize; ++run) {
-      const uint32_t word = __shfl_sync(kAllLanes, own_word, run * 8 + lane_id() / 4);
-      places |= (word >> lane_id() % 4 * 8 & 0xff) << run * kRunSize;
-    }
-    return places;
+    const auto word_of = [&](int run) {
+      return __shfl_sync(kAllLanes, own_word, run * 8 + lane_id() / 4);
+    };
+    const uint32_t own_bytes = 0x40 + lane_id() % 4 * 0x11;
+    return __byte_perm(__byte_perm(word_of(0), word_of(1), own_bytes),
+                       __byte_perm(word_of(2), word_of(3), own_bytes), 0x5410);
   }
 
-  // Clears the places of the tied tokens that a floor drops. `first_token` is that of place 0.
+  // Clears the places of the tied tokens that a cutoff drops. `first_token` is that of place 0.
   template <class Part>
   SPECDEC_INLINE static uint32_t places_before_cut(const Part& part, int first_token,
                                                    Cutoff cutoff) {
@@ -280,10 +301,10 @@ class Reader {
         [](uint32_t a, uint32_t b) { return a | b; });
   }
 
-  const Batch& args_;
+  const Batch& batch_;
   SharedStorage<kFilters>& shared_;
-  const Team team_;
-  const int first_stripe_, stripe_step_;
+  const int warp_;
+  int first_stripe_, stripe_step_;
   int turn_ = 0;
 };
 

@@ -20,8 +20,8 @@ template <class Task>
 void for_each_item(const Task& task, int64_t items, const Launch& launch) {
   static Kernel kernel(task_kernel<Task>);
   Stream stream(launch);
-  kernel.launch(stream, kernel.capacity(stream), divide_up(items, kItemsPerBlock), 1,
-                kItemsPerBlock, 0, task, items);
+  kernel.launch(stream, kernel.capacity(stream),
+                {divide_up(items, kItemsPerBlock), 1, kItemsPerBlock}, task, items);
 }
 
 }  // namespace specdec::cuda

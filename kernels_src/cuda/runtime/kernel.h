@@ -1,195 +1,167 @@
-// The host's side of a launch: errors, the current device, and what a kernel may use there.
+// A kernel on the host: loads it, finds what it may use on a device, and launches it.
 #pragma once
 
-#include <cuda_runtime.h>
-
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <mutex>
-#include <optional>
-#include <stdexcept>
-#include <string>
 
-#include "core/launch.h"
+#include "cuda/runtime/capacity.h"
+#include "cuda/runtime/stream.h"
 
 namespace specdec::cuda {
 
-inline void check(cudaError_t error, const char* doing) {
-  if (error == cudaSuccess) return;
-  cudaGetLastError();
-  std::string text = std::string("specdec_jit: ") + doing + " failed: " + cudaGetErrorString(error);
-  if (error == cudaErrorInsufficientDriver) {
-    int driver = 0;
-    cudaDriverGetVersion(&driver);
-    text += " (the kernels were built with CUDA " + std::to_string(CUDART_VERSION / 1000) +
-            ", and the driver supports CUDA " + std::to_string(driver / 1000) + ")";
-  }
-  throw std::runtime_error(text);
-}
-
-// Where a launch goes. Its device is the current one for as long as this lives.
-class Stream {
- public:
-  explicit Stream(const Launch& launch) : launch(launch) {
-    check(cudaGetDevice(&before_), "finding the current device");
-    if (before_ != launch.device)
-      check(cudaSetDevice(launch.device), "selecting the tensors' device");
-  }
-  ~Stream() {
-    if (before_ != launch.device) cudaSetDevice(before_);
-  }
-
-  const Launch& launch;
-
-  cudaStream_t handle() const { return static_cast<cudaStream_t>(launch.stream); }
-
-  // The graph that the launch would be recorded in, or null if it would run.
-  cudaGraph_t graph_in_capture() {
-    if (!graph_) graph_ = ask_about_capture();
-    return *graph_;
-  }
-
- private:
-  cudaGraph_t ask_about_capture() const {
-    if (!handle()) return nullptr;  // the default stream cannot be captured
-    cudaStreamCaptureStatus status;
-    cudaGraph_t graph = nullptr;
-    check(cudaStreamGetCaptureInfo(handle(), &status, nullptr, &graph),
-          "asking about graph capture");
-    if (status == cudaStreamCaptureStatusInvalidated) {
-      check(cudaErrorStreamCaptureInvalidated, "capturing a launch");
-    }
-    return status == cudaStreamCaptureStatusActive ? graph : nullptr;
-  }
-
-  int before_ = 0;
-  std::optional<cudaGraph_t> graph_;
+// The grid of a launch.
+struct Grid {
+  int64_t teams;
+  int team_blocks, warps;
+  size_t shared_bytes;  // dynamic
 };
 
-// Permits set-up calls that are not stream work while some stream is being captured.
-class OutsideCapture {
- public:
-  OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-  ~OutsideCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
-inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-// The most that a block can have on sm_86, sm_89 and sm_120, which have the least.
-constexpr size_t kSharedBytes = 99 << 10;
-
-constexpr int kMaxTeamBlocks = 16;
-
-// What one kernel can count on, on one device.
-struct Capacity {
-  bool from_sm90;  // the kernel was built with clusters and programmatic dependent launch
-  int processors;
-  int warps;        // resident on one processor
-  int block_warps;  // at most
-  int team_blocks;  // at most
-
-  // Clusters cannot use the processors that are left over in each group. By log2 of their size.
-  int reachable[5];
-
-  int64_t resident_teams(int blocks, int team_warps) const {
-    return int64_t(reachable[31 - __builtin_clz(blocks)]) * (warps / team_warps) / blocks;
-  }
-};
-
+// `Args` are the types of the kernel's parameters. Making one does not call CUDA.
 template <class... Args>
 class Kernel {
  public:
-  explicit Kernel(void (*entry)(Args...)) : entry_(entry) {}
+  // A kernel that is linked into this module.
+  explicit Kernel(void (*entry)(Args...))
+      : load_([entry] {
+          cudaKernel_t kernel;
+          check(cudaGetKernel(&kernel, reinterpret_cast<const void*>(entry)), "loading a kernel");
+          return kernel;
+        }) {}
+
+  // The kernel of this name in a cubin, which has to outlive it.
+  Kernel(const void* cubin, const char* name)
+      : load_([=] {
+          CUlibrary library;
+          CUkernel kernel;
+          check(SPECDEC_DRIVER(cuLibraryLoadData)(&library, cubin, nullptr, nullptr, 0, nullptr,
+                                                  nullptr, 0),
+                "loading a cubin");
+          check(SPECDEC_DRIVER(cuLibraryGetKernel)(&kernel, library, name), "loading a kernel");
+          return kernel;
+        }) {}
 
   Capacity capacity(const Stream& stream) {
     const int device = stream.launch.device;
     const std::lock_guard<std::mutex> lock(mutex_);
     const auto known = capacities_.find(device);
-    return known != capacities_.end() ? known->second : capacities_[device] = measure(device);
+    if (known != capacities_.end()) return known->second;
+    const OutsideCapture outside;
+    if (!kernel_) kernel_ = load_();
+    const Capacity measured = measure(device);
+    return capacities_[device] = measured;
   }
 
   // A stream that is limited to part of the device may not have room for a team. Teams are then
   // halved until it has, which every kernel has to allow for.
-  void launch(Stream& stream, const Capacity& capacity, int64_t teams, int team_blocks, int warps,
-              size_t shared_bytes, const Args&... args) const {
+  void launch(Stream& stream, const Capacity& capacity, Grid grid, const Args&... args) const {
     // Asking takes long, and being refused is rare. But a refusal could end a capture.
-    if (team_blocks > 1 && stream.graph_in_capture()) {
-      const int most = largest_team(warps, shared_bytes, stream.handle());
-      while (team_blocks > most) team_blocks /= 2;
+    if (grid.team_blocks > 1 && stream.graph_in_capture()) {
+      const int most = largest_team(grid.warps, grid.shared_bytes, stream.handle());
+      while (grid.team_blocks > most) grid.team_blocks /= 2;
     }
-    for (;; team_blocks /= 2) {
-      cudaLaunchAttribute attributes[2]{};
-      cudaLaunchConfig_t config{dim3(teams * team_blocks), dim3(warps * 32), shared_bytes,
-                                stream.handle(),           attributes,       0};
-      if (team_blocks > 1) {
-        attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-        attributes[config.numAttrs++].val.clusterDim = {unsigned(team_blocks), 1, 1};
-      }
-      if (stream.launch.pdl != Pdl::kOff && capacity.from_sm90) {
-        attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-        attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
-      }
-      const cudaError_t error = cudaLaunchKernelEx(&config, entry_, args...);
-      if (error != cudaErrorInvalidClusterSize || team_blocks == 1) {
+    const bool is_dependent = stream.launch.pdl != Pdl::kOff && capacity.from_sm90;
+    void* parameters[] = {const_cast<Args*>(&args)...};
+    for (;; grid.team_blocks /= 2) {
+      const Config config(grid, stream.handle(), is_dependent);
+      const CUresult error =
+          SPECDEC_DRIVER(cuLaunchKernelEx)(&config, function(), parameters, nullptr);
+      if (error != CUDA_ERROR_INVALID_CLUSTER_SIZE || grid.team_blocks == 1) {
         return check(error, "launching a kernel");
       }
-      cudaGetLastError();
     }
   }
 
  private:
-  int largest_team(int warps, size_t shared_bytes, cudaStream_t stream) const {
+  struct Config : CUlaunchConfig {
+    CUlaunchAttribute attributes[2]{};
+
+    Config(const Grid& grid, CUstream stream, bool is_dependent = false)
+        : CUlaunchConfig{unsigned(grid.teams * grid.team_blocks),
+                         1,
+                         1,
+                         unsigned(grid.warps * 32),
+                         1,
+                         1,
+                         unsigned(grid.shared_bytes),
+                         stream,
+                         attributes,
+                         0} {
+      if (grid.team_blocks > 1) {
+        attributes[numAttrs].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+        attributes[numAttrs++].value.clusterDim = {unsigned(grid.team_blocks), 1, 1};
+      }
+      if (is_dependent) {
+        attributes[numAttrs].id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        attributes[numAttrs++].value.programmaticStreamSerializationAllowed = 1;
+      }
+    }
+  };
+
+  // The driver takes a kernel wherever it takes a function, and finds the context from the stream.
+  CUfunction function() const { return reinterpret_cast<CUfunction>(kernel_); }
+
+  int largest_team(int warps, size_t shared_bytes, CUstream stream) const {
     const OutsideCapture outside;
-    const cudaLaunchConfig_t config{dim3(kMaxTeamBlocks), dim3(warps * 32), shared_bytes, stream};
+    const Config config({kMaxTeamBlocks, 1, warps, shared_bytes}, stream);
     int blocks = 0;
-    check(cudaOccupancyMaxPotentialClusterSize(&blocks, entry_, &config),
+    check(SPECDEC_DRIVER(cuOccupancyMaxPotentialClusterSize)(&blocks, function(), &config),
           "finding the largest cluster");
     return std::clamp(blocks, 1, kMaxTeamBlocks);
   }
 
   Capacity measure(int device) const {
-    const OutsideCapture outside;
-    const auto attribute = [&](cudaDeviceAttr which) {
+    const auto of_device = [&](cudaDeviceAttr which) {
       int value = 0;
       check(cudaDeviceGetAttribute(&value, which, device), "reading the device's properties");
       return value;
     };
-    cudaFuncAttributes kernel;
-    check(cudaFuncGetAttributes(&kernel, entry_), "loading a kernel");
-    const int shared = attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) - kernel.sharedSizeBytes;
-    check(cudaFuncSetAttribute(entry_, cudaFuncAttributeMaxDynamicSharedMemorySize, shared),
+    const auto of_kernel = [&](CUfunction_attribute which) {
+      int value = 0;
+      check(SPECDEC_DRIVER(cuKernelGetAttribute)(&value, which, kernel_, device),
+            "loading a kernel");
+      return value;
+    };
+    const auto set = [&](CUfunction_attribute which, int value) {
+      return SPECDEC_DRIVER(cuKernelSetAttribute)(which, value, kernel_, device);
+    };
+    const int shared = of_device(cudaDevAttrMaxSharedMemoryPerBlockOptin) -
+                       of_kernel(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES);
+    check(set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared),
           "raising a kernel's shared memory");
-    constexpr int kWarps = 4;  // one for each of a processor's schedulers
-    int blocks = 0;
-    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, entry_, kWarps * 32, 0),
-          "finding a kernel's occupancy");
-    Capacity capacity{kernel.ptxVersion >= 90, attribute(cudaDevAttrMultiProcessorCount),
-                      blocks * kWarps, kernel.maxThreadsPerBlock / 32, 1};
-    if (capacity.from_sm90 && attribute(cudaDevAttrClusterLaunch)) {
-      if (cudaFuncSetAttribute(entry_, cudaFuncAttributeNonPortableClusterSizeAllowed, 1)) {
-        cudaGetLastError();  // then the query below gives the portable size
-      }
+    Capacity capacity{of_kernel(CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 90,
+                      of_device(cudaDevAttrMultiProcessorCount), resident_warps(),
+                      of_kernel(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK) / 32, 1};
+    if (capacity.from_sm90 && of_device(cudaDevAttrClusterLaunch)) {
+      set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);  // if refused, they stay smaller
       capacity.team_blocks = largest_team(capacity.block_warps, 0, nullptr);
     }
     capacity.reachable[0] = capacity.processors;
     for (int bits = 1; 1 << bits <= capacity.team_blocks; ++bits) {
       // With all the shared memory, a block has its processor to itself.
-      cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
-      cluster.val.clusterDim = {1u << bits, 1, 1};
-      const cudaLaunchConfig_t config{dim3(1 << bits), dim3(32), size_t(shared),
-                                      nullptr,         &cluster, 1};
+      const Config config({1, 1 << bits, 1, size_t(shared)}, nullptr);
       int clusters = 0;
-      check(cudaOccupancyMaxActiveClusters(&clusters, entry_, &config),
+      check(SPECDEC_DRIVER(cuOccupancyMaxActiveClusters)(&clusters, function(), &config),
             "counting the clusters that fit");
       capacity.reachable[bits] = clusters << bits;
     }
     return capacity;
   }
 
-  void (*entry_)(Args...);
+  int resident_warps() const {
+    constexpr int kWarps = 4;  // one for each of a processor's schedulers
+    CUfunction loaded;
+    int blocks = 0;
+    check(SPECDEC_DRIVER(cuKernelGetFunction)(&loaded, kernel_), "loading a kernel");
+    check(SPECDEC_DRIVER(cuOccupancyMaxActiveBlocksPerMultiprocessor)(&blocks, loaded, kWarps * 32,
+                                                                      0),
+          "finding a kernel's occupancy");
+    return blocks * kWarps;
+  }
+
+  const std::function<CUkernel()> load_;
+  CUkernel kernel_ = nullptr;
   std::mutex mutex_;
   std::map<int, Capacity> capacities_;
 };

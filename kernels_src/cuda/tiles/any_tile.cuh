@@ -152,4 +152,10 @@ class AnyTile {
   uint32_t pairs_;
 };
 
+template <Packing kPacking, int kRun = kRunSize>
+using TileFor = std::conditional_t<
+    kPacking == Packing::kNone, AnyTile<kRun>,
+    PackedTile<dtype_of(kPacking),
+               kPacking == Packing::kRaggedBFloat16 || kPacking == Packing::kRaggedFloat16, kRun>>;
+
 }  // namespace specdec::cuda

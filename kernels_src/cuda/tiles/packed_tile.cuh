@@ -8,6 +8,7 @@
 
 #include <type_traits>
 
+#include "cuda/tiles/packing.h"
 #include "cuda/tiles/ragged.cuh"
 #include "rules/pass.h"
 
@@ -56,7 +57,12 @@ SPECDEC_INLINE void load_vectors(uint32_t* words, const Row& row, int tile, int 
   const auto load = [&](int place) {
     uint32_t* w = words + (kSpread ? place : place / kPerWord);
     const size_t at = base + token_at<kRun>(0, 0, place) * sizeof(T);
-    if constexpr (kWords == 4) {
+    if constexpr (kRun > kWords * kPerWord) {
+      // A run takes two vectors, which share their sectors, so the second is to find them cached.
+      asm volatile("ld.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
+                   : "l"(at));
+    } else if constexpr (kWords == 4) {
       asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
                    : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3])
                    : "l"(at));
@@ -103,13 +109,14 @@ SPECDEC_INLINE int scan_for(const Tile& tile, float logit) {
 
 // For adjacent logits of one dtype, the usual case. 16-bit ones stay packed, so two tiles fit, and
 // only their rows may be ragged.
-template <Dtype kDtype, bool kRagged, int kRun = kRunSize>
+template <Dtype kDtype, bool kRagged, int kRun = kRunSize, int kPlaces = kLaneSize>
 class PackedTile {
  public:
   static constexpr bool kTwoFit = kDtype != Dtype::kFloat32, kAnyRow = false, kIsAligned = !kRagged;
   static_assert(kTwoFit || !kRagged);
-  using Half = PackedTile;  // what fits twice
-  static constexpr int kCount = kLaneSize;
+  using Half =
+      PackedTile<kDtype, kRagged, kRun, kTwoFit ? kLaneSize : kLaneSize / 2>;  // what fits twice
+  static constexpr int kCount = kPlaces;
 
   SPECDEC_INLINE void load(Row row, int tile, int first_place = 0) {
     if constexpr (kRagged) {
@@ -125,11 +132,21 @@ class PackedTile {
   }
 
   SPECDEC_INLINE void keep(uint32_t places) {
-    static_assert(kTwoFit);
+    if constexpr (kTwoFit) {
 #pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
-      if (!(places >> 2 * i & 1)) words_[i] = __byte_perm(words_[i], blank(), 0x3254);
-      if (!(places >> 2 * i & 2)) words_[i] = __byte_perm(words_[i], blank(), 0x5410);
+      for (int i = 0; i < kCount / 2; ++i) {
+        // Moves the pair's two bits to the signs of their bytes, which `prmt` can spread over a
+        // half.
+        const int byte = i / 4, bit = i % 4 * 2;
+        uint32_t kept;
+        asm("prmt.b32 %0, %1, %2, %3;"
+            : "=r"(kept)
+            : "r"(places << 7 - bit), "r"(places << 6 - bit), "r"(0xcc88 + byte * 0x1111));
+        words_[i] = words_[i] & kept | blank() & ~kept;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) words_[i] = places >> i & 1 ? words_[i] : blank();
     }
   }
 
@@ -159,8 +176,9 @@ class PackedTile {
   }
 
   SPECDEC_INLINE float at(int place) const {
-    static_assert(kTwoFit);
-    return unpack<kDtype>(select_word<kCount / 2>(words_, place >> 1), place & 1);
+    if constexpr (kTwoFit)
+      return unpack<kDtype>(select_word<kCount / 2>(words_, place >> 1), place & 1);
+    if constexpr (!kTwoFit) return __uint_as_float(select_word<kCount>(words_, place));
   }
 
   SPECDEC_INLINE float max() const {
@@ -202,28 +220,24 @@ class PackedTile {
   uint32_t words_[kTwoFit ? kCount / 2 : kCount], edge_;
 };
 
-// Which kind of tile a launch uses.
-enum class Packing : int { kNone, kBFloat16, kFloat16, kRaggedBFloat16, kRaggedFloat16, kFloat32 };
-
-// Whether some row does not start, or does not end, with a whole vector. `strides` is all the
-// strides between rows, or-ed together.
-inline bool is_ragged(const Row& first, int64_t strides) {
-  return (reinterpret_cast<uintptr_t>(first.data) | strides | first.size * first.width()) % 16;
-}
-
-inline Packing packing_of(const Row& first, bool ragged) {
-  if (first.step != first.width() || first.holds_probabilities) return Packing::kNone;
-  if (first.dtype == Dtype::kBFloat16)
-    return ragged ? Packing::kRaggedBFloat16 : Packing::kBFloat16;
-  if (first.dtype == Dtype::kFloat16) return ragged ? Packing::kRaggedFloat16 : Packing::kFloat16;
-  return ragged ? Packing::kNone : Packing::kFloat32;
-}
-
 // Starts a tile on its way into the L2 cache.
 SPECDEC_INLINE void prefetch_tile(const Row& row, int tile) {
   const int token = tile * kTileSize + lane_id() * kLaneSize;
   const size_t at = __cvta_generic_to_global(row.data + token * row.step);
   if (token < row.size) asm volatile("prefetch.global.L2 [%0];" ::"l"(at));
+}
+
+// The same in one instruction where there is one, for a row of adjacent logits.
+SPECDEC_INLINE void prefetch_in_bulk(const Row& row, int tile) {
+#if __CUDA_ARCH__ >= 900
+  const size_t start = __cvta_generic_to_global(row.data);
+  const int step = row.step, first = -uint32_t(start) % 16 + tile * kTileSize * step;
+  const int bytes = min(kTileSize * step, (row.size * step - first) & -16);
+  if (bytes > 0 && lane_id() == 0)
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start + first), "r"(bytes));
+#else
+  prefetch_tile(row, tile);
+#endif
 }
 
 }  // namespace specdec::cuda

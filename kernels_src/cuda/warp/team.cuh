@@ -21,6 +21,9 @@ struct Team {
                       asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
                       asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));)
   }
+
+  SPECDEC_INLINE Team(int size, int rank) : size(size), rank(rank) {}
+  SPECDEC_INLINE static Team of_one() { return {1, 0}; }
 };
 
 // With programmatic dependent launch, the kernel before may still be writing our inputs.

@@ -51,8 +51,6 @@ struct VllmArgs : VerifyArgs {
   Output<int32_t> faults;  // by slot: how many steps were flagged, and all their flags
 };
 
-SPECDEC_INLINE bool moves_rows(const VllmArgs&) { return true; }
-
 // In `args.target`.
 SPECDEC_INLINE Span span_of(const VllmArgs& args, int64_t item) {
   Span span = args.batch.span_of(args.batch.request_of(item), args.nodes);

@@ -6,12 +6,11 @@
 namespace specdec {
 
 void run(const VllmArgs& args, const Launch& launch) {
-  cpu::Workspace work(args, launch.schedule);
-  for (int64_t item = 0; item < args.requests; ++item) {
+  cpu::for_each_request(args, launch, [&](cpu::Workspace& work, int64_t item) {
     const auto settings_of = [&](int64_t slot) { return StoredSettings{args, item, slot}; };
     work.verify(args, read_request<cpu::OneLane>(args, item, work.scratch.nodes, settings_of,
                                                  settings_read(true)));
-  }
+  });
 }
 
 void run(const VllmCopy& copy, int64_t items, const Launch&) { cpu::for_each_item(copy, items); }

@@ -75,7 +75,7 @@ void run(const FromProbsArgs& args, const Launch& launch) {
   Stream stream(launch);
   if (args.provided == Provided::kPicks && !args.first_child.data && args.max_depth < kLanes) {
     const Capacity capacity = short_chain.capacity(stream);
-    return short_chain.launch(stream, capacity, args.requests, 1, 1, 0, args);
+    return short_chain.launch(stream, capacity, {args.requests, 1, 1}, args);
   }
   auto& kernel = kernels[int(args.provided)];
   const Capacity capacity = kernel.capacity(stream);
@@ -85,8 +85,10 @@ void run(const FromProbsArgs& args, const Launch& launch) {
   const int64_t useful = args.provided == Provided::kPicks ? divide_up(args.nodes, kLanes)
                                                            : tile_count(args.token_limit);
   const int warps = launch.schedule.warps ? launch.schedule.warps : std::min<int>(useful, most);
-  kernel.launch(stream, capacity, args.requests, 1, std::min(warps, capacity.block_warps),
-                FromProbsScratch::bytes(args.nodes), args);
+  kernel.launch(stream, capacity,
+                {args.requests, 1, std::min(warps, capacity.block_warps),
+                 FromProbsScratch::bytes(args.nodes)},
+                args);
 }
 
 }  // namespace specdec

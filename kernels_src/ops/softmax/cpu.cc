@@ -1,4 +1,7 @@
-#include "cpu/passes.h"
+#include <vector>
+
+#include "cpu/threads.h"
+#include "cpu/tile.h"
 #include "ops/softmax/args.h"
 
 namespace specdec {
@@ -11,38 +14,85 @@ uint16_t to_bfloat16(float value) {
 }
 
 uint16_t to_half(float value) {
-  if (value != value) return 0x7fff;
-  if (value < 0x1p-14f) return uint16_t(nearbyintf(value * 0x1p24f));
   const uint32_t bits = bit_cast<uint32_t>(value) - (112u << 23);
-  return (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+  const uint32_t normal = (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+  const uint32_t subnormal = bit_cast<uint32_t>(value + 0.5f);  // the addition does the rounding
+  return value != value ? 0x7fff : value < 0x1p-14f ? subnormal : normal;
 }
 
-void store(char* out, Dtype dtype, int token, float value) {
+SPECDEC_VECTORISED void store(const float* __restrict values, float factor, int count, Dtype dtype,
+                              char* __restrict out) {
+  uint16_t* halves = reinterpret_cast<uint16_t*>(out);
   if (dtype == Dtype::kFloat32) {
-    reinterpret_cast<float*>(out)[token] = value;
+    for (int i = 0; i < count; ++i) reinterpret_cast<float*>(out)[i] = values[i] * factor;
+  } else if (dtype == Dtype::kFloat16) {
+    for (int i = 0; i < count; ++i) halves[i] = to_half(values[i] * factor);
   } else {
-    reinterpret_cast<uint16_t*>(out)[token] =
-        dtype == Dtype::kFloat16 ? to_half(value) : to_bfloat16(value);
+    for (int i = 0; i < count; ++i) halves[i] = to_bfloat16(values[i] * factor);
   }
 }
+
+// Reads a row once. Each tile's weights are relative to its own largest logit until they are
+// stored.
+class RowSoftmax {
+ public:
+  explicit RowSoftmax(const SoftmaxArgs& args) : args_(args), tops_(tile_count(args.in.size)) {
+    tiles_.reserve(tops_.size());
+    for (size_t index = 0; index < tops_.size(); ++index) tiles_.emplace_back(index, args.in.size);
+  }
+
+  void operator()(int64_t index) {
+    const SoftmaxRow row(args_, uint32_t(index));
+    const float temperature = args_.temperature.at(row.temperature_at).load().real();
+    const float scale = scale_of(temperature);
+    const Reduction found = read({row.in, scale});
+    const bool is_valid = is_valid_temperature(temperature) && is_finite(found.max);
+    for (size_t t = 0; t < tiles_.size(); ++t) {
+      cpu::Tile& tile = tiles_[t];
+      const float factor = !is_valid     ? NAN
+                           : scale > 0.f ? weight(tops_[t], found.max, scale) / found.mass
+                                         : 1.f;
+      if (is_valid && scale == 0.f) {
+        float* const end = tile.values + tile.count;
+        float* const best = int(t) == found.token ? std::find(tile.values, end, found.max) : end;
+        std::fill(tile.values, end, 0.f);
+        if (best != end) *best = 1.f;
+      }
+      store(tile.values, factor, lesser(tile.count, row.in.size - tile.first), args_.out_dtype,
+            row.out + tile.first * width_of(args_.out_dtype));
+    }
+  }
+
+ private:
+  // The reduction's token numbers the first tile with the largest logit. Greedy tiles keep logits.
+  Reduction read(const ScaledRow& scaled) {
+    float max = -INFINITY;
+    double mass = 0;
+    int best = 0;
+    for (size_t t = 0; t < tiles_.size(); ++t) {
+      cpu::load(scaled, {}, tiles_[t]);
+      const float top = tops_[t] = cpu::largest(tiles_[t]);
+      if (scaled.scale > 0.f) {
+        cpu::weigh(tiles_[t], greater(top, -FLT_MAX), scaled.scale, 1.f);
+        if (top > max) mass *= weight(max, top, scaled.scale);
+        if (top > -INFINITY)
+          mass += cpu::sum(tiles_[t]) * weight(top, greater(max, top), scaled.scale);
+      }
+      if (top > max) best = int(t);
+      max = max_or_nan(max, top);
+    }
+    return {max, float(mass), best};
+  }
+
+  const SoftmaxArgs& args_;
+  std::vector<cpu::Tile> tiles_;
+  std::vector<float> tops_;
+};
 
 }  // namespace
 
-void run(const SoftmaxArgs& args, const Launch&) {
-  for (int64_t index = 0; index < args.rows; ++index) {
-    const SoftmaxRow row(args, uint32_t(index));
-    const float temperature = args.temperature.at(row.temperature_at).load().real();
-    const float scale = scale_of(temperature);
-    const Reduction reduction = cpu::row_stats({row.in, scale}, {}, nullptr);
-    const bool valid = is_valid_temperature(temperature) && is_finite(reduction.max);
-    for (int token = 0; token < row.in.size; ++token) {
-      const float value = !valid ? NAN
-                          : scale > 0.f
-                              ? weight(row.in.logit(token), reduction.max, scale) / reduction.mass
-                              : float(token == reduction.token);
-      store(row.out, args.out_dtype, token, value);
-    }
-  }
+void run(const SoftmaxArgs& args, const Launch& launch) {
+  cpu::share_out(args.rows, args.in.size, launch, [&] { return RowSoftmax(args); });
 }
 
 }  // namespace specdec

@@ -206,12 +206,12 @@ void run(const SoftmaxArgs& args, const Launch& launch) {
   using namespace cuda;
   static Kernel<SoftmaxArgs, Overlap> kernels[] = {
       // by `Packing`
-      Kernel(softmax_kernel<AnyTile<kRun>>),
-      Kernel(softmax_kernel<PackedTile<Dtype::kBFloat16, false, kRun>>),
-      Kernel(softmax_kernel<PackedTile<Dtype::kFloat16, false, kRun>>),
-      Kernel(softmax_kernel<PackedTile<Dtype::kBFloat16, true, kRun>>),
-      Kernel(softmax_kernel<PackedTile<Dtype::kFloat16, true, kRun>>),
-      Kernel(softmax_kernel<PackedTile<Dtype::kFloat32, false, kRun>>)};
+      Kernel(softmax_kernel<TileFor<Packing::kNone, kRun>>),
+      Kernel(softmax_kernel<TileFor<Packing::kBFloat16, kRun>>),
+      Kernel(softmax_kernel<TileFor<Packing::kFloat16, kRun>>),
+      Kernel(softmax_kernel<TileFor<Packing::kRaggedBFloat16, kRun>>),
+      Kernel(softmax_kernel<TileFor<Packing::kRaggedFloat16, kRun>>),
+      Kernel(softmax_kernel<TileFor<Packing::kFloat32, kRun>>)};
   int64_t strides = 0;
   for (const SoftmaxArgs::Axis& axis : args.axes) strides |= axis.in_stride;
   auto& kernel = kernels[int(packing_of(args.in, is_ragged(args.in, strides)))];
@@ -219,8 +219,8 @@ void run(const SoftmaxArgs& args, const Launch& launch) {
   const Capacity capacity = kernel.capacity(stream);
   const Schedule s = choose_schedule(args, capacity, launch.schedule);
   const int64_t teams = args.in.size <= kTileSize ? divide_up(args.rows, s.warps) : args.rows;
-  kernel.launch(stream, capacity, teams, s.blocks, s.warps, s.warps * kLanes * sizeof(float4), args,
-                choose_overlap(args, teams, capacity, s));
+  kernel.launch(stream, capacity, {teams, s.blocks, s.warps, s.warps * kLanes * sizeof(float4)},
+                args, choose_overlap(args, teams, capacity, s));
 }
 
 }  // namespace specdec

@@ -26,7 +26,7 @@ struct VerifyArgs : Batch {
   Output<int32_t> out_tokens, out_accepted, out_status, out_nodes;
   Setting settings[kSettingCount];
 
-  bool has_filters, has_options;
+  bool has_filters;
   Ids stop_tokens;
   int stop_count;
   Output<float> out_logprobs;
@@ -71,6 +71,7 @@ SPECDEC_INLINE void fill_node(const VerifyArgs& args, int n, int64_t token, int6
                               Node& node) {
   node.token = token >= Node::kUnused && token < args.token_limit ? int(token) : Node::kOutOfRange;
   node.parent = (n == 0 ? parent == kNone : uint64_t(parent) < n) ? int(parent) : Node::kOutOfRange;
+  node.opened.token = OpenedNode::kClosed;
 }
 
 SPECDEC_INLINE void read_node(const VerifyArgs& args, int64_t request, int n, bool is_tree,

@@ -122,7 +122,6 @@ class Call : public Arguments {
       places.bad_value("maps to id " + std::to_string(places.size(0) - 1) +
                        ", but the target has " + std::to_string(size) + " tokens");
     }
-    args.has_options |= places.is_given() || first.size != size;
   }
 
   void read_result() {
@@ -144,8 +143,6 @@ class Call : public Arguments {
     if (args.ranks.data) args.rule = Rule::kLongest;
     const Argument threshold = next("typical_threshold"), alpha = next("typical_alpha");
     args.typical_threshold = threshold.fraction(), args.typical_alpha = alpha.fraction();
-    const bool with_q = args.draft.first.data;
-    args.has_options |= with_q ? args.parents.data != nullptr : explores(args.rule);
   }
 
   void verify() {
@@ -223,7 +220,6 @@ class Call : public Arguments {
     if (needed.back() > 1 && mask.stride(-1) != 4)
       mask.bad_value("must be contiguous in its last dimension");
     args.allowed = like_target(mask, {mask.data()});
-    args.has_options = true;
   }
 
   template <class T>
@@ -232,7 +228,6 @@ class Call : public Arguments {
     const Argument out = next_written(name);
     if (!needed && !out.is_given()) return;
     output = out.output<T>(shape);
-    args.has_options = true;
   }
 
   std::optional<int64_t> slot_count_;

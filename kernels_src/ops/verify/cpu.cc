@@ -6,21 +6,20 @@
 namespace specdec {
 
 void run(const VerifyArgs& args, const Launch& launch) {
-  cpu::Workspace work(args, launch.schedule);
-  for (int64_t index = 0; index < args.requests; ++index) {
+  cpu::for_each_request(args, launch, [&](cpu::Workspace& work, int64_t index) {
     const Span span = span_of(args, index);
     const SettingValues values(StoredSettings{args, index, span.slot}, settings_read(true));
     const Request request(args, index, span, values);
     if (args.children) {
       for (int row = 0; row < args.nodes; ++row)
         draw_children(args, request, row, work.passes, work.scratch.nodes);
-      continue;
+      return;
     }
     for (int n = 0; n < args.nodes; ++n) {
       read_node(args, index, n, args.parents.data, work.scratch.nodes[n]);
     }
     work.verify(args, request);
-  }
+  });
 }
 
 }  // namespace specdec

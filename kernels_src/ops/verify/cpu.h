@@ -1,17 +1,18 @@
-// Verifies one request after another on the CPU.
+// Verifies one request after another on a CPU thread.
 #pragma once
 
 #include <vector>
 
-#include "core/launch.h"
 #include "cpu/passes.h"
+#include "cpu/threads.h"
 #include "ops/verify/verifier.h"
 
 namespace specdec::cpu {
 
 class Workspace {
   std::vector<char> memory_;
-  const int scouts_;  // the nodes to open ahead of the walk, as a GPU does. Only tests ask for any.
+  const int
+      window_;  // the nodes to open before the walk, as a GPU does. Only tests ask for several.
 
  public:
   const Scratch scratch;
@@ -19,21 +20,33 @@ class Workspace {
 
   Workspace(const VerifyArgs& args, const Schedule& schedule)
       : memory_(Scratch::bytes(args)),
-        scouts_(std::clamp(schedule.teams, 1, greater(args.nodes, 1)) - 1),
+        window_(std::clamp(schedule.teams, 1, greater(args.nodes, 1))),
         scratch(memory_.data(), args.nodes) {}
 
   // The request's nodes are in `scratch`.
   template <class Args>
   void verify(const Args& args, const Request& request) {
     Verifier<Passes> verifier(args, request, passes, scratch);
-    const auto open = [&](int node) { verifier.ask_for(node), verifier.open(node); };
-    for (int node = scouts_; node >= 0; --node) open(node);
-    if (scouts_ > 0) verifier.leap(scouts_);
-    while (verifier.advance()) {
-      if (verifier.node() > scouts_) open(verifier.node());
-    }
+    const auto open = [&](int node) {
+      if (!scratch.nodes[node].opened.is_open()) verifier.ask_for(node), verifier.open(node);
+    };
+    verifier.check_drafts();
+    for (int node = window_ - 1; node >= 0; --node) open(node);
+    if (window_ > 1 && verifier.can_leap()) verifier.leap();
+    do open(verifier.node());
+    while (verifier.advance());
     write_result(args, request, verifier);
   }
 };
+
+// Calls `action(workspace, index)` for each request.
+template <class Action>
+void for_each_request(const VerifyArgs& args, const Launch& launch, Action action) {
+  share_out(args.requests, int64_t(args.nodes) * args.token_limit, launch, [&] {
+    return [&, work = Workspace(args, launch.schedule)](int64_t index) mutable {
+      action(work, index);
+    };
+  });
+}
 
 }  // namespace specdec::cpu

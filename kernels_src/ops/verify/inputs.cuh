@@ -2,7 +2,7 @@
 // layout specialises `Inputs` for its own arguments.
 #pragma once
 
-#include "cuda/warp/team.cuh"
+#include "cuda/passes/reader.cuh"
 #include "ops/verify/args.h"
 
 namespace specdec::cuda {
@@ -26,10 +26,20 @@ struct LaneValues {
 
 template <class Traits, class Args>
 struct Inputs {
-  // By a reader, before it reads `first_row`.
-  SPECDEC_INLINE static void await(const Args& args, const char* first_row) {
-    wait_for_inputs(first_row);
+  // By a reader. Waits for the inputs, and returns the rows of its team's first node.
+  SPECDEC_INLINE static FirstRows first_rows(const Args& args, uint32_t index, int node) {
+    const bool has_q =
+        !Traits::kTakesTrees && Traits::kTakesQ && !args.slots.data && node + 1 < args.nodes;
+    const FirstRows rows{args.target.at(index, node).data,
+                         has_q ? args.draft.at(index, node).data : nullptr,
+                         args.allowed.at(index, node).data};
+    wait_for_inputs(rows.p);
     let_next_kernel_start(args.releases_early);
+    if (!moves_rows(args)) return rows;
+    const Span span = span_of(args, index);
+    if (node >= span.rows) return {};
+    return {rows.p + span.first_row * args.target.row_stride, rows.q,
+            rows.allowed + span.first_row * args.allowed.row_stride};
   }
 
   // By a leader. Each lane fetches one setting and one node, ahead of the readers' flood of loads.

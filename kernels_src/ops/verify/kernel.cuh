@@ -1,9 +1,5 @@
-// Verifies a batch in one launch.
-//
-// One team of blocks walks each request, and opens only the nodes that it reaches. When the batch
-// is too small to keep memory busy, scout teams open the first nodes at the same time as the walker
-// opens the root, and post what they find. CUDA does not promise that they run at the same time, so
-// a walker waits only so long, and then goes on alone.
+// Verifies a batch in one launch. Each request has a crew of teams (crew.cuh), each team is a
+// cluster of blocks, and each block has a leader and readers (cuda/passes/command.cuh).
 //
 // The same kernel draws children, with a team for each row and nothing to post.
 #pragma once
@@ -12,101 +8,125 @@
 #include "cuda/passes/reader.cuh"
 #include "cuda/tiles/any_tile.cuh"
 #include "ops/draft/children.h"
+#include "ops/verify/crew.cuh"
 #include "ops/verify/inputs.cuh"
-#include "ops/verify/mailbox.cuh"
+#include "ops/verify/variant.h"
 #include "ops/verify/verifier.h"
 
 namespace specdec::cuda {
 
-// A leader's work: that of the walker if its `home` node is the root, and otherwise a scout's.
-template <class Traits, class Args>
-SPECDEC_INLINE void verify(const Args& args, const Request& request, Leader<Traits>& leader,
-                           SharedStorage<Traits::kFilters>& shared, const Team& team, Node* nodes,
-                           int home, const MailboxLease& lease, uint64_t ticket) {
-  Verifier<Leader<Traits>> verifier(args, request, leader, Scratch(nodes, args.nodes));
-  constexpr int kWords = Traits::kOptions || (Traits::kFilters && Traits::kTakesQ)
-                             ? OpenedNode::kAllWords
-                         : Traits::kTakesQ ? OpenedNode::kSampledWords
-                                           : OpenedNode::kFixedWords;
-  constexpr int kCells = (kWords + 1) / 2;
-  const auto mailbox = [&](int node) -> Mailbox& {
-    return mailbox_of(lease, request.index, node - 1);
-  };
-  verifier.ask_for(home);
-  if (lease.scouts > 0) mailbox(max(home, 1)).template prefetch<kCells>();
-  WarpLanes::store(shared.tag, tag_of(lease, ticket));
-  WarpLanes::store(shared.last_scouted, 0);
-  for (int node = home;;) {
-    verifier.open(node);
-    if (home > 0) {
-      if (team.rank == 0) mailbox(home).template post<kCells>(shared.tag, nodes[home].opened);
-      return;
-    }
-    if (node == 0 && lease.scouts > 0) {
-      const int missing = WarpLanes::first(1, lease.scouts + 1, [&](int n) {
-        return !mailbox(n).template collect<kCells>(shared.tag, lease.polls, nodes[n].opened);
-      });
-      if (leader.holds_in_every_block(missing == kNone)) {
-        WarpLanes::store(shared.last_scouted, lease.scouts);
-        verifier.leap(lease.scouts);
-      }
-    }
-    bool goes_on;
-    do {
-      goes_on = verifier.advance();
-    } while (goes_on && verifier.node() <= shared.last_scouted);
-    if (!goes_on) break;
-    verifier.ask_for(node = verifier.node());
-  }
-  if (home == 0 && team.rank == 0) write_result(args, request, verifier);
+// The variant that is being compiled.
+using OwnTraits = Traits<SPECDEC_VARIANT / kPackings>;
+using OwnTile = TileFor<Packing(SPECDEC_VARIANT % kPackings)>;
+
+// More warps keep memory busier, so these are the fewest with which no kernel for chains spills.
+SPECDEC_ANYWHERE constexpr int registers() {
+  constexpr bool kIsLeanest = OwnTile::kTwoFit && OwnTile::kIsAligned;
+  if (OwnTraits::kFilters) return OwnTraits::kTakesQ ? 128 : OwnTile::kIsAligned ? 96 : 104;
+  if (OwnTraits::kRule == Rule::kBlock) return kIsLeanest ? 72 : 96;
+  if (OwnTraits::kTakesQ) return OwnTile::kAnyRow ? 80 : 72;
+  return OwnTraits::kTakesTrees || OwnTile::kAnyRow ? 64 : 56;
 }
 
-template <class Traits, class Args>
-__global__ void __maxnreg__(Traits::kRegisters)
-    verify_kernel(const __grid_constant__ Args args, Packing packing, bool looks_ahead, int teams,
-                  const __grid_constant__ MailboxLease lease) {
-  constexpr bool kFilters = Traits::kFilters;
-  __shared__ SharedStorage<kFilters> shared;
+// How much of an opened node the other teams need.
+constexpr int kMessageWords =
+    OwnTraits::kAnyRule || (OwnTraits::kRule == Rule::kBlock && OwnTraits::kFilters)
+        ? OpenedNode::kAllWords
+    : OwnTraits::kTakesQ ? OpenedNode::kSampledWords
+                         : OpenedNode::kFixedWords;
+
+using OwnLeader = Leader<OwnTile, OwnTraits>;
+
+// How many rows after `node` lies the one that its team is likely to open next, or 0.
+SPECDEC_INLINE int likely_step(const Tree<WarpLanes>& tree, int node, int teams) {
+  if (tree.is_chain) return tree.is_used(node + teams) ? teams : 0;
+  const int child = teams == 1 ? tree.first_child(node) : kNone;
+  return child != kNone && child - node <= UINT8_MAX ? child - node : 0;
+}
+
+// The outputs will need the logit of each accepted draft.
+SPECDEC_INLINE void prefetch_draft_logits(const Batch& batch, const Request& request,
+                                          const Tree<WarpLanes>& tree) {
+  if (lane_id() == 0 || !tree.is_used(lane_id())) return;
+  const Node& node = tree.nodes[lane_id()];
+  const Row row = batch.target.at(request.index, request.span.first_row + max(node.parent, 0));
+  const size_t at = __cvta_generic_to_global(row.data + min(node.token, row.size - 1) * row.step);
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
+}
+
+// There is one call of `open` and one of `advance`, so that the kernel holds each pass only once.
+template <class Args>
+SPECDEC_INLINE void verify(const Args& args, const Plan& plan, const Request& request,
+                           OwnLeader& leader, Node* nodes, int member, uint64_t ticket) {
+  __shared__ CrewState state;
+  Crew<kMessageWords> crew(plan, state, request.index * args.nodes, member);
+  Verifier<OwnLeader> verifier(args, request, leader, Scratch(nodes, args.nodes));
+  const auto ask_for = [&](int node) {
+    leader.expect_rows_ahead(likely_step(verifier.tree(), node, plan.teams));
+    verifier.ask_for(node);
+  };
+  if (!verifier.tree().is_used(member)) leader.discard_preloaded_tiles();
+  ask_for(member);
+  crew.assemble(ticket);
+  verifier.check_drafts();
+  if (args.wants_logprobs) prefetch_draft_logits(args, request, verifier.tree());
+
+  for (Assignment next{Assignment::kOpenWithTeam, member};; ask_for(next.node)) {
+    verifier.open(next.node);
+    if (next.kind == Assignment::kOpenWithTeam && Team().rank == 0)
+      crew.post(next.node, nodes[next.node].opened);
+    if (next.kind != Assignment::kFinish) next = crew.next(verifier);
+    leader.work_alone(next.kind == Assignment::kOpenAlone);
+    if (next.kind == Assignment::kLeave) return;
+    if (next.kind != Assignment::kFinish) continue;
+
+    bool goes_on;
+    do {
+      goes_on = verifier.advance() && !verifier.can_leap();
+    } while (goes_on && verifier.node() <= crew.last_of_window());
+    if (!goes_on) break;
+    next.node = verifier.node();
+  }
+  if (Team().rank == 0) write_result(args, request, verifier);
+}
+
+template <class Args>
+SPECDEC_INLINE void run_block(const Args& args, const Plan& plan) {
+  using Shared = SharedStorage<OwnTraits::kFilters>;
+  static_assert(sizeof(Shared) + sizeof(Request) + sizeof(CrewState) +
+                    Scratch::bytes(kMaxNodes, Rule::kBlock) <=
+                kSharedBytes);
+  __shared__ Shared shared;
+  __shared__ Request request;
   extern __shared__ Node nodes[];
   const Team team;
   shared.exchange.open(team);
-  // A walker comes after its scouts in the grid, as blocks tend to start in that order.
-  const uint32_t index = team.index / teams;
-  const int role = team.index - index * teams, home = role + 1 < teams ? role + 1 : 0;
-  const int warp = warp_id();
-  const char* home_row = args.target.at(index, home).data;
+  const uint32_t index = team.index / plan.teams;
+  const int member = team.index - index * plan.teams, warp = warp_id();
   shared.exchange.await_team(team);
 
   if (warp > 0) {
-    const auto serve = [&](auto tile) {
-      Reader<decltype(tile), Traits> reader(args, shared, team, warp);
-      Inputs<Traits, Args>::await(args, home_row);
-      if (moves_rows(args)) {
-        const Span span = span_of(args, index);
-        home_row = home < span.rows ? home_row + span.first_row * args.target.row_stride : nullptr;
-      }
-      reader.serve(home_row);
-    };
-    if (packing == Packing::kBFloat16) return serve(PackedTile<Dtype::kBFloat16, false>());
-    if (packing == Packing::kFloat16) return serve(PackedTile<Dtype::kFloat16, false>());
-    if (packing == Packing::kRaggedBFloat16) return serve(PackedTile<Dtype::kBFloat16, true>());
-    if (packing == Packing::kRaggedFloat16) return serve(PackedTile<Dtype::kFloat16, true>());
-    return serve(AnyTile<>());
+    Reader<OwnTile, OwnTraits> reader(args, shared, warp);
+    return reader.serve(Inputs<OwnTraits, Args>::first_rows(args, index, member));
   }
 
-  const uint64_t ticket = Traits::kDrawsChildren ? 0 : draw_ticket(lease);
-  if constexpr (kFilters) shared.histogram.clear();
-  const Request own_request = Inputs<Traits, Args>::fetch(args, index, nodes);
-  const Request* request = &own_request;
-  if (Traits::kOptions || (kFilters && Traits::kTakesQ))
-    WarpLanes::store(shared.request, own_request), request = &shared.request;
-  Leader<Traits> leader(args, shared, team, looks_ahead);
-  if constexpr (Traits::kDrawsChildren) {
-    draw_children(args, *request, home, leader, nodes);
+  const uint64_t ticket = draw_ticket(plan.lease);
+  shared.clear();
+  WarpLanes::store(request, Inputs<OwnTraits, Args>::fetch(args, index, nodes));
+  OwnLeader leader(args, shared);
+  if constexpr (OwnTraits::kDrawsChildren) {
+    draw_children(args, request, member, leader, nodes);
   } else {
-    verify(args, *request, leader, shared, team, nodes, home, lease, ticket);
+    verify(args, plan, request, leader, nodes, member, ticket);
   }
   leader.dismiss_readers();
 }
 
 }  // namespace specdec::cuda
+
+// Defines the kernel for a layout of the arguments. launch.h loads it by this name.
+#define SPECDEC_VERIFY_KERNEL(Args)                                                          \
+  extern "C" __global__ void __maxnreg__(specdec::cuda::registers()) specdec_verify(         \
+      const __grid_constant__ Args args, const __grid_constant__ specdec::cuda::Plan plan) { \
+    specdec::cuda::run_block(args, plan);                                                    \
+  }

@@ -1,25 +1,27 @@
-// Hands an opened node from a scout to its walker through global memory. mailbox_lease.h says how
+// Hands an opened node from one team to the others through global memory. mailbox_lease.h says how
 // launches share the mailboxes.
 #pragma once
 
+#include "cuda/runtime/capacity.h"
 #include "cuda/warp/lanes.cuh"
-#include "ops/verify/mailbox_lease.h"
+#include "ops/verify/plan.h"
 #include "rules/tree.h"
 
 namespace specdec::cuda {
 
-// Each cell carries two words of the message and the tag, and is stored and loaded as a whole. So
-// no fence is needed, and delivery takes one store and one load. Only the first `kCells` travel.
+// Carries the first `kWords` of an `OpenedNode`. Each cell holds two words and the tag, and is
+// stored and loaded as a whole. So no fence is needed, and delivery takes one store and one load.
+template <int kWords>
 class Mailbox {
  public:
+  SPECDEC_INLINE static Mailbox& of(const MailboxLease& lease, uint32_t node_in_batch);
+
   // By a whole warp, well before the message is due, so that delivery does not wait for memory.
-  template <int kCells>
   SPECDEC_INLINE void prefetch() const {
     if (lane_id() < kCells) asm volatile("prefetch.global.L2 [%0];" ::"l"(address(lane_id())));
   }
 
   // By a whole warp.
-  template <int kCells>
   SPECDEC_INLINE void post(uint64_t tag, const OpenedNode& opened) {
     if (lane_id() >= kCells) return;
     const uint32_t* words = reinterpret_cast<const uint32_t*>(&opened) + 2 * lane_id();
@@ -30,49 +32,49 @@ class Mailbox {
         : "memory");
   }
 
-  // By one lane. If the message has not come after `polls` looks, `opened` means nothing.
-  template <int kCells>
-  SPECDEC_INLINE bool collect(uint64_t tag, int polls, OpenedNode& opened) const {
+  // By one lane. Looks once, and leaves `opened` as it is if the message has not come.
+  SPECDEC_INLINE void poll(uint64_t tag, OpenedNode& opened) const {
     Cell got[kCells];
-    uint64_t differences;
-#pragma unroll 1
-    do {
 #pragma unroll
-      for (int i = 0; i < kCells; ++i) {
-        asm volatile(
-            "{ .reg .b128 cell; ld.relaxed.gpu.global.b128 cell, [%2];"
-            " mov.b128 {%0, %1}, cell; }"
-            : "=l"(got[i].words), "=l"(got[i].tag)
-            : "l"(address(i))
-            : "memory");
-      }
-      differences = 0;
+    for (int i = 0; i < kCells; ++i) {
+      asm volatile(
+          "{ .reg .b128 cell; ld.relaxed.gpu.global.b128 cell, [%2];"
+          " mov.b128 {%0, %1}, cell; }"
+          : "=l"(got[i].words), "=l"(got[i].tag)
+          : "l"(address(i))
+          : "memory");
+    }
+    uint64_t differences = 0;
 #pragma unroll
-      for (const Cell& cell : got) differences |= cell.tag ^ tag;
-    } while (differences && --polls > 0);
+    for (const Cell& cell : got) differences |= cell.tag ^ tag;
+    if (differences) return;
 #pragma unroll
     for (int i = 0; i < 2 * kCells; ++i) {
       reinterpret_cast<uint32_t*>(&opened)[i] = uint32_t(got[i / 2].words >> i % 2 * 32);
     }
-    return !differences;
   }
 
  private:
+  static constexpr int kCells = (kWords + 1) / 2;
+  static_assert(2 * kCells <= OpenedNode::kAllWords);
+
   struct alignas(16) Cell {
     uint64_t words, tag;
   };
 
   SPECDEC_INLINE size_t address(int cell) const { return __cvta_generic_to_global(cells_ + cell); }
 
-  static_assert(OpenedNode::kAllWords % 2 == 0);
-  Cell cells_[OpenedNode::kAllWords / 2];
+  Cell cells_[kCells];
 };
 
-static __device__ Mailbox mailboxes[kMailboxes];
+template <int kWords>
+static __device__ Mailbox<kWords> mailboxes[kMailboxes];
 static __device__ unsigned long long run_counters[kRunCounters];
 
-SPECDEC_INLINE Mailbox& mailbox_of(const MailboxLease& lease, uint32_t request, int scout) {
-  return mailboxes[(lease.first_mailbox + request * lease.scouts + scout) % kMailboxes];
+template <int kWords>
+SPECDEC_INLINE Mailbox<kWords>& Mailbox<kWords>::of(const MailboxLease& lease,
+                                                    uint32_t node_in_batch) {
+  return mailboxes<kWords>[(lease.first_mailbox + node_in_batch) % kMailboxes];
 }
 
 // Once in each block, by warp 0. Lane 0 gets the ticket. A run's blocks together add exactly
@@ -88,7 +90,7 @@ SPECDEC_INLINE uint64_t tag_of(const MailboxLease& lease, uint64_t ticket) {
   return ticket / kRunStep * kRunStep | lease.counter;
 }
 
-// A launch with scouts has at most two teams for each mailbox.
-static_assert(kRunCounters <= kRunStep && 2 * kMailboxes * kMaxTeamBlocks <= kRunStep);
+// A launch that uses mailboxes has at most one team for each.
+static_assert(kRunCounters <= kRunStep && kMailboxes * kMaxTeamBlocks <= kRunStep);
 
 }  // namespace specdec::cuda

@@ -1,8 +1,8 @@
 // Gives a launch its mailboxes, and a tag that tells its messages from all others.
 //
-// The mailboxes are a ring in the module's own memory, and each launch takes the next few. So
+// The mailboxes are a ring in the kernel's own memory, and each launch takes the next few. So
 // nothing is allocated or cleared, and nothing belongs to a stream. Launches that meet in a mailbox
-// lose time, as a walker then misses a message, but never take each other's.
+// lose time, as a team then misses a message, but never take each other's.
 //
 // An eager launch is tagged with a serial number. A captured one runs many times with the same
 // arguments, so it borrows a counter on the device, which numbers its runs. A graph's clones share
@@ -14,22 +14,10 @@
 #include <optional>
 #include <vector>
 
-#include "cuda/runtime/kernel.h"
+#include "cuda/runtime/stream.h"
+#include "ops/verify/plan.h"
 
 namespace specdec::cuda {
-
-constexpr uint32_t kMailboxes = 1 << 12, kRunCounters = 1 << 13;
-
-// Serial numbers and counts of runs go up in this step. A tag has the counter's number below it.
-constexpr uint64_t kRunStep = 1 << 20;
-
-struct MailboxLease {
-  int scouts;  // for each request
-  int polls;   // of a mailbox, before the walker gives up
-  uint32_t first_mailbox;
-  uint32_t counter;  // 0 for an eager launch
-  uint64_t serial;
-};
 
 // The numbers of the counters that no graph holds. A number stands for that counter on any device.
 class RunCounters {
@@ -74,19 +62,18 @@ class RunCounters {
   std::vector<uint32_t> spare_;
 };
 
-// The result has no scouts if graphs hold all the counters.
-inline MailboxLease lease_mailboxes(Stream& stream, int64_t requests, int scouts) {
+// Returns nothing if graphs hold all the counters.
+inline std::optional<MailboxLease> lease_mailboxes(Stream& stream, uint32_t count) {
   // A poll is a trip to the L2 cache, so these take about 100 us.
   constexpr int kPolls = 512;
   static std::atomic<uint32_t> next_mailbox{0};
   static std::atomic<uint64_t> next_serial{kRunStep};  // unused mailboxes have the tag 0
-  if (scouts == 0) return {};
   const cudaGraph_t graph = stream.graph_in_capture();
   const std::optional<uint32_t> counter = graph ? RunCounters::lend_to(graph) : 0;
-  if (!counter) return {};
+  if (!counter) return std::nullopt;
   const int forced_polls = stream.launch.schedule.polls;
-  return {scouts, forced_polls ? forced_polls : kPolls, next_mailbox.fetch_add(requests * scouts),
-          *counter, next_serial.fetch_add(kRunStep)};
+  return MailboxLease{forced_polls ? forced_polls : kPolls, next_mailbox.fetch_add(count), *counter,
+                      next_serial.fetch_add(kRunStep)};
 }
 
 }  // namespace specdec::cuda

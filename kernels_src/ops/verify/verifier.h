@@ -17,7 +17,7 @@ struct Scratch {
       : nodes(static_cast<Node*>(memory)),
         stack(reinterpret_cast<PausedVisit<float>*>(nodes + count)) {}
 
-  static constexpr size_t bytes(int count, Rule rule) {
+  SPECDEC_ANYWHERE static constexpr size_t bytes(int count, Rule rule) {
     const size_t visit = rule == Rule::kToken ? 0 : sizeof(PausedVisit<float>);
     return count * (sizeof(Node) + visit);
   }
@@ -31,7 +31,6 @@ template <class Passes>
 class Verifier {
  public:
   using Lanes = typename Passes::Lanes;
-  static constexpr bool kOptions = Passes::kOptions;
 
   // The nodes of `scratch` have been filled by `read_node`.
   SPECDEC_INLINE Verifier(const VerifyArgs& args, const Request& request, Passes& passes,
@@ -43,28 +42,34 @@ class Verifier {
         dists_(args, request, passes, tree_),
         walk_(tree_, dists_.drafting(), dists_.rule(), scratch.stack) {}
 
+  SPECDEC_INLINE const Tree<Lanes>& tree() const { return tree_; }
+
   // The node that has to be open before `advance`.
   SPECDEC_INLINE int node() const { return walk_.node; }
-  SPECDEC_INLINE void leap(int last_opened) { walk_.leap(last_opened); }
+  SPECDEC_INLINE bool can_leap() const { return walk_.can_leap(); }
+  SPECDEC_INLINE void leap() { walk_.leap(); }
   SPECDEC_INLINE bool advance() { return walk_.advance(dists_); }
 
   // Opening a node takes these two calls, so that a GPU does nothing before it starts on the rows.
+  // An unused node needs no pass. It is never reached, unless it is the root of a request that has
+  // no rows.
   SPECDEC_INLINE void ask_for(int node) {
-    // An unused node is never reached, unless it is the root of a request that has no rows.
-    const bool used = node < tree_.size && tree_.nodes[node].token >= 0;
-    finished_ = used && finish_after(tree_.nodes[node].token, tree_.depth_of(node)) != kGoesOn;
-    asked_ = used && !finished_;
-    if (asked_) dists_.ask_for(node);
+    if (tree_.is_used(node)) dists_.ask_for(node);
   }
 
   SPECDEC_INLINE void open(int node) {
-    OpenedNode opened{0, finished_ ? OpenedNode::kFinished : 0};
-    if (asked_) {
-      if (node == 0) tree_status_ = check_tree();
+    OpenedNode opened{};
+    if (tree_.is_used(node)) {
+      const bool is_finished =
+          finish_after(tree_.nodes[node].token, tree_.depth_of(node)) != kGoesOn;
       opened = dists_.open(node);
+      if (is_finished) opened = {0, OpenedNode::kFinished};
     }
     Lanes::store(tree_.nodes[node].opened, opened);
   }
+
+  // Flags bad drafts and parents. It is called once, at any time before `status`.
+  SPECDEC_INLINE void check_drafts() { tree_status_ = request_.budget > 0 ? check_tree() : 0; }
 
   // These hold once the walk has ended.
 
@@ -87,30 +92,30 @@ class Verifier {
       args_.out_tokens.put(index, depth, token);
       if (!tree_.is_chain)
         args_.out_nodes.put(index, depth, depth <= walk_.depth ? walk_.node_at(depth) : -1);
-      if (kOptions && args_.out_logprobs.data) {
+      if (args_.out_logprobs.data) {
         args_.out_logprobs.put(
             index, depth, token < 0 ? 0.f : dists_.log_probability(walk_.node_at(depth), token));
       }
       if (depth > 0) return;
       args_.out_accepted.put(index, 0, walk_.depth);
       args_.out_status.put(index, 0, status());
-      if (kOptions)
-        args_.out_emitted.put(index, 0, emitted), args_.out_finish.put(index, 0, finish);
+      args_.out_emitted.put(index, 0, emitted);
+      args_.out_finish.put(index, 0, finish);
     });
   }
 
  private:
   SPECDEC_INLINE int emitted_count() const {
-    return walk_.depth + (!kOptions || walk_.token != OpenedNode::kFinished);
+    return walk_.depth + (walk_.token != OpenedNode::kFinished);
   }
 
   // Whether the request ends once it has emitted `count` tokens, the last being `token`.
   SPECDEC_INLINE Finish finish_after(int token, int count) const {
-    if (!kOptions) return kGoesOn;
-    const int stop = Lanes::first(0, count > 0 ? args_.stop_count : 0, [&](int i) {
+    const int stop = Lanes::first(0, args_.stop_count, [&](int i) {
       return args_.stop_tokens.get(request_.span.slot, i) == token;
     });
-    return stop != kNone ? kStopToken : count >= request_.budget ? kOutOfBudget : kGoesOn;
+    if (stop != kNone && count > 0) return kStopToken;
+    return count >= request_.budget ? kOutOfBudget : kGoesOn;
   }
 
   SPECDEC_INLINE int check_tree() const {
@@ -134,7 +139,6 @@ class Verifier {
   Distributions<Passes> dists_;
   Walk<Lanes, Distributions<Passes>> walk_;
   int tree_status_ = 0;
-  bool asked_ = false, finished_ = false;
 };
 
 // An engine's layout overloads this for its own arguments.

@@ -57,7 +57,7 @@ def attach(worker: Any) -> None:
         from .sampler import Plugin
 
         runner = worker.model_runner
-        plugin = Plugin(runner.sampler, runner.rejection_sampler, runner.speculator)
+        plugin = Plugin(runner.sampler, runner.rejection_sampler)
     except (ImportError, AttributeError) as error:
         _decline(differs(str(error)))
     except Unsupported as reason:

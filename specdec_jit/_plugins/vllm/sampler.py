@@ -1,13 +1,12 @@
 """Serves vLLM's steps, from raw logits to its `SamplerOutput`."""
 
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
-from ..._kernels import kernels
+from ..._kernels import library
 from .faults import Faults
 from .part import Batch
 from .slots import COPIED, FILTERS, LOGPROBS, PROCESSED, STOCK, Slots
@@ -17,15 +16,12 @@ from .step import Step, Stock
 class Plugin:
     """Making one loads the kernels and changes nothing. `install` then cannot fail."""
 
-    def __init__(self, sampler: Any, rejection_sampler: Any, speculator: Any) -> None:
+    def __init__(self, sampler: Any, rejection_sampler: Any) -> None:
         self.sampler, self.rejection_sampler = sampler, rejection_sampler
         self.faults = Faults(sampler.req_states)
         self.slots = Slots(sampler)
         self.is_warming_up = True
-        samples_drafts = getattr(speculator, "draft_logits", None) is not None
-        modules = ["vllm", "vllm_q"] if samples_drafts else ["vllm"]
-        with ThreadPoolExecutor() as pool:
-            list(pool.map(lambda name: kernels(name, self.slots.temperature), modules))
+        library("vllm", self.slots.temperature.device).finish_loading()
 
     def install(self) -> None:
         """Give the two samplers subclasses of their own, so that all else about them stays."""
@@ -67,11 +63,13 @@ class Plugin:
     def serve(
         self, logits: torch.Tensor, inputs: Any, drafts: int, draft_cache: Any, stock: Stock
     ) -> SamplerOutput:
-        if not self.is_warming_up:
-            self.faults.report()
         routes = self.slots.routes[inputs.idx_mapping_np]
         used = int(np.bitwise_or.reduce(routes))
         batch = Batch(logits, inputs, self.slots.prefill_len, drafts + 1)
+        if self.is_warming_up:
+            Step(self, batch, draft_cache, wants_logprobs=False).warm_up()
+        else:
+            self.faults.report()
         if used & STOCK and not batch.is_worth_splitting(routes & STOCK > 0):
             return stock(logits, inputs)
         if self.slots.may_need_stock and self.is_warming_up:

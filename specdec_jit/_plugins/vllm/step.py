@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu.metrics.logits import get_num_nans
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from ..._launch import launch
+from ..._variants import warm_up
 from .logprobs import Logprobs
 from .part import Batch, Part, upload
 from .slots import COPIED, EDITED, FILTERS, PROCESSED, STOCK
@@ -45,14 +46,14 @@ class Step:
         logits, cu_rows = self._batch.logits, None
         if part is not None:
             logits, requests, cu_rows = part.logits, part.requests, part.cu_rows
-        module, block, draft = "vllm", False, (None, None, None)
+        block, draft = False, (None, None, None)
         if cache is not None:
             values = cache.values
             if values.shape[2] != logits.shape[1]:  # only ids in both vocabularies count
                 size = min(values.shape[2], logits.shape[1])
                 logits, values = logits[:, :size], values[..., :size]
             owners = None if cache.row_mapping is None else cache.inverse_row_mapping
-            module, draft = "vllm_q", (values, cache.row_mapping, owners)
+            draft = values, cache.row_mapping, owners
             block = plugin.rejection_sampler.use_block_verification
         inputs = (
             logits, *self._batch.tensors, requests, cu_rows, self._batch.columns, block, *settings,
@@ -62,7 +63,16 @@ class Step:
             self._sampled, self._num_sampled, self._num_rejected,
             None if self.logprobs is None else self.logprobs.row_tokens, plugin.faults.tensor,
         )  # fmt: skip
-        launch(module, "verify", inputs, outputs, True)
+        launch("vllm", "verify", inputs, outputs, True)
+
+    def warm_up(self) -> None:
+        """Call each kernel that such a batch can need, so that none is compiled while serving."""
+        slots, first = self._plugin.slots, np.arange(self._batch.inputs.num_reqs) == 0
+        with warm_up():
+            for settings in (slots.unfiltered, slots.filtered):
+                self.verify(settings)
+                for part in self._batch.parts(first, torch.float32):
+                    self.verify(settings, part=part)
 
     def serve_by_route(self, routes: np.ndarray, stock: Stock) -> None:
         batch, sampler, slots = self._batch, self._plugin.sampler, self._plugin.slots

@@ -1,7 +1,7 @@
 """The plugin takes over whole, or says why not and changes nothing."""
 
 import pytest
-from steps import make_worker
+from steps import Request, Step, make_worker, texts
 from vllm.platforms import current_platform
 from vllm.v1.worker import worker_base
 from vllm.v1.worker.gpu import buffer_utils
@@ -9,7 +9,8 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample import logprob, sampler
 from vllm.v1.worker.gpu.spec_decode import rejection_sampler
 
-from specdec_jit import BuildError, _kernels
+from specdec_jit import BuildError
+from specdec_jit._jit import loader
 from specdec_jit._plugins.vllm import hooks
 
 
@@ -86,14 +87,21 @@ def test_an_earlier_stage_of_a_pipeline_has_nothing_to_replace(messages):
     assert type(worker.model_runner) is GPUModelRunner and not messages
 
 
-def test_the_kernels_are_loaded_at_start_up(monkeypatch):
-    monkeypatch.setattr(_kernels, "_loaded", {})
-    hooks.attach(make_worker(64, sampled=True))
-    assert {name for name, _ in _kernels._loaded} == {"vllm", "vllm_q"}
+def test_no_kernel_is_loaded_after_the_warm_up(monkeypatch, unload):
+    unload()
+    worker = make_worker(64, sampled=True)
+    hooks.attach(worker)
+    Step(worker, [Request({})]).run()
+    worker.model_runner.sampler.specdec_jit.end_warm_up()
+    monkeypatch.delattr(loader.Loader, "load_if_cached")
+    for settings in ({}, {"top_k": 2}, {"presence_penalty": 1}, {"top_k": 2, "min_tokens": 1}):
+        assert texts(Step(worker, [Request(settings)]).run())[0]
 
 
-def test_without_kernels_or_a_compiler_start_up_fails_with_the_remedy(monkeypatch, tmp_path):
-    monkeypatch.setattr(_kernels, "_loaded", {})
+def test_without_kernels_or_a_compiler_start_up_fails_with_the_remedy(
+    monkeypatch, tmp_path, unload
+):
+    unload()
     monkeypatch.setenv("SPECDEC_JIT_CACHE_DIR", str(tmp_path))
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CXX", raising=False)

@@ -11,7 +11,7 @@ from steps import DRAFTS, END_THINK, Request, Step, make_worker, reported_logpro
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 from helpers import DTYPES, NAN, follows
-from specdec_jit import Sampling, _launch, verify_chain
+from specdec_jit import Sampling, _kernels, _launch, verify_chain
 from specdec_jit._plugins.vllm import faults, hooks, part
 
 SIZE = 1100
@@ -208,17 +208,14 @@ def test_the_law_of_edited_requests_is_vllms(sampled, method):
 @pytest.fixture
 def launches(monkeypatch):
     """The names of our kernels as they are launched."""
-    names, kernels = [], _launch.kernels
+    names = []
 
     class Noting:
-        def __init__(self, *key):
-            self.module = kernels(*key)
+        def get(self, key):
+            names.append(key[1])
+            return _kernels.ready_exports.get(key)
 
-        def __getattr__(self, name):
-            names.append(name)
-            return getattr(self.module, name)
-
-    monkeypatch.setattr(_launch, "kernels", Noting)
+    monkeypatch.setattr(_launch, "ready_exports", Noting())
     monkeypatch.delattr(_launch, "_made_plain")  # a step never takes the gate's slow way
     return names
 

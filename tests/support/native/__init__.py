@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from specdec_jit import _kernels
+from specdec_jit import _modules
 from specdec_jit._jit import cache, loader, settings, spec
 
 
@@ -14,7 +14,8 @@ from specdec_jit._jit import cache, loader, settings, spec
 def library(file, target=spec.CPU):
     with tempfile.TemporaryDirectory() as folder:
         root = Path(folder)
-        shutil.copytree(_kernels.SOURCES, root, dirs_exist_ok=True)
+        shutil.copytree(_modules.SOURCES, root, dirs_exist_ok=True)
         shutil.copy(Path(__file__).with_name(file), root)
-        module = spec.Module(Path(file).stem, root, (file,), (file,))
-        return ctypes.CDLL(loader.prebuild(module, target, cache.Cache(settings.cache_dir())))
+        module = spec.Module(Path(file).stem, (file,), (file,))
+        builder = loader.Prebuilder(root, target, cache.Cache(settings.cache_dir()))
+        return ctypes.CDLL(builder.build(module))

@@ -41,26 +41,27 @@ struct Distributions : Callbacks {
 
 #define EXPORT extern "C" __attribute__((visibility("default")))
 
-// Of the `listed` nodes, `size` have rows, and `scouts` after the root are opened ahead of the
+// Of the `listed` nodes, `size` have rows, and `ahead` after the root are opened ahead of the
 // walk. Returns the number of accepted drafts, and puts the final token after them in `path`.
-EXPORT int walk(Distributions* dists, int listed, int size, int scouts, const int* tokens,
+EXPORT int walk(Distributions* dists, int listed, int size, int ahead, const int* tokens,
                 const int* parents, int is_chain, int drafting, int rule, int* path) {
   std::vector<Node> nodes(listed);
   std::vector<PausedVisit<double>> stack(size);
-  for (int n = 0; n < listed; ++n) nodes[n] = {tokens[n], int16_t(parents[n])};
+  for (int n = 0; n < listed; ++n)
+    nodes[n] = {tokens[n], int16_t(parents[n]), 0, {0, OpenedNode::kClosed}};
   Walk<cpu::OneLane, Distributions> walk({nodes.data(), size, bool(is_chain), listed},
                                          Drafting(drafting), Rule(rule), stack.data());
-  for (int n = 0; n <= scouts; ++n) {
+  for (int n = 0; n <= ahead; ++n) {
     OpenedNode& opened = nodes[n].opened;
     opened.token = dists->open(n);
-    if (scouts == 0 || !is_chain || opened.token != kNone) continue;
+    if (ahead == 0 || !is_chain || opened.token != kNone) continue;
     opened.first_p = dists->p(n, n + 1), opened.first_q = dists->q(n, n + 1);
     opened.first_coin = dists->coin(n, n + 1);
   }
-  if (scouts > 0) walk.leap(scouts);
-  while (walk.advance(*dists)) {
-    if (walk.node > scouts) nodes[walk.node].opened.token = dists->open(walk.node);
-  }
+  if (ahead > 0 && walk.can_leap()) walk.leap();
+  do {
+    if (walk.node > ahead) nodes[walk.node].opened.token = dists->open(walk.node);
+  } while (walk.advance(*dists));
   for (int level = 0; level <= walk.depth; ++level) path[level] = walk.node_at(level);
   path[walk.depth + 1] = walk.token;
   return walk.depth;

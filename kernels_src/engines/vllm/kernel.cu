@@ -1,15 +1,16 @@
-// What the verification kernel needs to run on vLLM's layout.
-#pragma once
-
+// The verification kernel on vLLM's layout. Like ops/verify/kernel.cu, it is compiled per variant.
 #include "engines/vllm/args.h"
-#include "ops/verify/launch.cuh"
+#include "ops/verify/kernel.cuh"
 
 namespace specdec::cuda {
 
 template <class Traits>
 struct Inputs<Traits, VllmArgs> {
   // The plugin does not use dependent launch.
-  SPECDEC_INLINE static void await(const VllmArgs&, const char*) {}
+  SPECDEC_INLINE static FirstRows first_rows(const VllmArgs& args, uint32_t item, int node) {
+    const Span span = span_of(args, item);
+    return {node < span.rows ? args.target.at(0, span.first_row + node).data : nullptr};
+  }
 
   SPECDEC_INLINE static Request fetch(const VllmArgs& args, uint32_t item, Node* nodes) {
     const Setting setting = LaneValues<Traits>::own_setting(args);
@@ -21,3 +22,5 @@ struct Inputs<Traits, VllmArgs> {
 };
 
 }  // namespace specdec::cuda
+
+SPECDEC_VERIFY_KERNEL(specdec::VllmArgs)

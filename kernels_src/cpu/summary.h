@@ -1,0 +1,48 @@
+// What one reading of a row says about it and its stripes.
+#pragma once
+
+#include "cpu/draw.h"
+
+namespace specdec::cpu {
+
+struct Summary {
+  float max = -INFINITY;  // not finite if the row is broken
+  float mass = 1.f;       // the total weight, unless the row is greedy or broken
+  int argmax = 0;
+  float masses[kStripes];  // where `mass` holds, each stripe's part of it
+
+  void read(const ScaledRow& scaled, const Siblings& without) {
+    const int size = scaled.row.size;
+    float tops[kStripes];
+    int best_tile = 0;
+    max = -INFINITY, mass = 1.f, argmax = 0;
+    for (int index = 0; index < tile_count(size); ++index) {
+      Tile tile(index, size);
+      load(scaled, without, tile);
+      const float top = largest(tile);
+      if (top > max) best_tile = index;
+      max = max_or_nan(max, top);
+
+      const int stripe = index % kStripes;
+      if (index == stripe) tops[stripe] = -INFINITY, masses[stripe] = 0.f;
+      if (scaled.scale == 0.f || !is_finite(top)) continue;
+      if (top > tops[stripe]) masses[stripe] *= weight(tops[stripe], top, scaled.scale);
+      tops[stripe] = greater(tops[stripe], top);
+      weigh(tile, tops[stripe], scaled.scale, 1.f);
+      masses[stripe] += sum(tile);
+    }
+    if (max != max) return;
+
+    Tile tile(best_tile, size);
+    load(scaled, without, tile);
+    argmax = tile.first + int(std::find(tile.values, tile.values + tile.count, max) - tile.values);
+    if (scaled.scale == 0.f || !is_finite(max)) return;
+
+    double total = 0;
+    for (int stripe = 0; stripe < stripe_count(size); ++stripe)
+      total += masses[stripe] *= weight(tops[stripe], max, scaled.scale);
+    mass = float(total);
+  }
+};
+
+}  // namespace specdec::cpu

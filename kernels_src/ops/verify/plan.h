@@ -1,0 +1,29 @@
+// What the host tells the verification kernel about its schedule.
+#pragma once
+
+#include <cstdint>
+
+namespace specdec::cuda {
+
+constexpr uint32_t kMailboxes = 1 << 12, kRunCounters = 1 << 13;
+
+// Serial numbers and counts of runs go up in this step. A tag has the counter's number below it.
+constexpr uint64_t kRunStep = 1 << 20;
+
+// A lane watches the mailbox of each team of its request.
+constexpr int kMaxCrew = 32;
+
+// A launch's share of the mailboxes, which is one for each node. See mailbox_lease.h.
+struct MailboxLease {
+  int polls;  // of a mailbox, before a block gives up on it
+  uint32_t first_mailbox;
+  uint32_t counter;  // 0 for an eager launch
+  uint64_t serial;
+};
+
+struct Plan {
+  int teams;           // for each request
+  MailboxLease lease;  // if a request's teams have anything to tell each other
+};
+
+}  // namespace specdec::cuda

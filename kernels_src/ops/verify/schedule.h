@@ -1,0 +1,119 @@
+// Lays a verification out on the GPU. Results never depend on these choices.
+#pragma once
+
+#include <algorithm>
+#include <optional>
+
+#include "cuda/runtime/capacity.h"
+#include "ops/verify/args.h"
+#include "ops/verify/plan.h"
+
+namespace specdec::cuda {
+
+// On a chain, the block rule has to open every node.
+inline bool opens_every_node(const VerifyArgs& args) {
+  return args.draft.first.data && args.rule == Rule::kBlock && !args.parents.data;
+}
+
+// The size of the window in crew.cuh. A window that is too small leaves memory idle, and one that
+// is too large reads rows that the walk never comes to. A batch that is not much larger than what
+// keeps memory busy is read at once. Few of a tree's nodes lie on the walk, so its window is
+// smaller.
+inline int choose_teams(const VerifyArgs& args, const Capacity& capacity, const Schedule& forced) {
+  constexpr int kWholeBatchKiB = 300, kChainWindowKiB = 240, kTreeWindowKiB = 32;  // per processor
+  if (args.children) return args.nodes;
+  if (args.requests * args.nodes > kMailboxes) return 1;
+  const int most = std::min(args.nodes, kMaxCrew);
+  if (forced.teams) return std::min(forced.teams, most);
+  const Row& row = args.target.first;
+  const auto nodes_within = [&](int64_t kib) -> int {
+    return std::clamp<int64_t>(
+        kib * 1024 * capacity.processors / args.requests / row.size / row.width(), 1, most);
+  };
+  if (args.parents.data) return nodes_within(kTreeWindowKiB);
+  if (nodes_within(kWholeBatchKiB) == most) return most;
+  if (opens_every_node(args)) return 1;
+  const int windows = divide_up(args.nodes, nodes_within(kChainWindowKiB));
+  return divide_up(args.nodes, windows);
+}
+
+// How far to crowd the device before each reader gets more stripes, and how many it may get.
+struct Crowding {
+  int percent;  // of the teams have to be resident at once
+  int most_stripes;
+};
+
+inline Crowding choose_crowding(const VerifyArgs& args, int teams, bool filters, bool block) {
+  // With nothing to do but read, fewer warps keep memory as busy on wider logits.
+  if (args.nodes == 1 && !filters) return {50 * args.target.first.width(), 16};
+  if (args.nodes == 1) return {100, 8};
+  // After the first window, the block rule has several residuals to sum in turn.
+  if (teams > 1) return {100, block ? 2 : 8};
+  // Walks that end early make room for others, and the last ones of a batch go on alone, so each
+  // needs enough readers for a quick step. The block rule's do not end early.
+  return {block ? 100 : filters ? 70 : 75, 4};
+}
+
+// As many readers to a row as fit, in blocks of at least `fewest_warps` readers.
+inline Schedule choose_team(int64_t teams, Crowding crowding, int stripes, int fewest_warps,
+                            const Capacity& capacity) {
+  const auto team_of = [&](int stripes_each, int warps) {
+    const int readers = divide_up(stripes, stripes_each);
+    int blocks = 1;
+    while (blocks * warps < readers && 2 * blocks <= capacity.team_blocks) blocks *= 2;
+    // One block's pauses are filled by another on the same processor, if there are that many.
+    const bool crowded = teams * blocks > capacity.processors;
+    const int most =
+        crowded ? std::min(capacity.warps / 2, capacity.block_warps) : capacity.block_warps;
+    return Schedule{blocks, std::min<int>(divide_up(readers, blocks), most - 1), 0};
+  };
+  const int64_t at_once = teams * crowding.percent / 100;
+  for (int stripes_each = 1; stripes_each <= crowding.most_stripes; stripes_each *= 2) {
+    for (int warps = fewest_warps; warps <= 8; warps *= 2) {
+      const Schedule team = team_of(stripes_each, warps);
+      if (at_once <= capacity.resident_teams(team.blocks, team.warps + 1)) return team;
+    }
+  }
+  // They go in waves. A block gets about 16 stripes, however many each of its readers has.
+  const int stripes_each = std::min(crowding.most_stripes, 4);
+  return team_of(stripes_each, std::max(fewest_warps, 16 / stripes_each));
+}
+
+// A crew's teams start and finish together. They are quickest in large blocks that have a processor
+// each, if those cover nearly all of the device, or give every stripe a reader.
+inline std::optional<Schedule> choose_large_blocks(int64_t teams, int stripes,
+                                                   const Capacity& capacity) {
+  constexpr int kWarps = 16;
+  if (capacity.block_warps <= kWarps || stripes <= 4 * kWarps) return std::nullopt;
+  for (int blocks = std::min(kStripes / kWarps, capacity.team_blocks); blocks > 0; blocks /= 2) {
+    const int64_t all = teams * blocks;
+    const bool fits =
+        blocks * kWarps >= stripes
+            ? all <= capacity.processors && teams <= capacity.resident_teams(blocks, kWarps + 1)
+            : teams <= capacity.resident_teams(blocks, capacity.warps) &&
+                  10 * all >= 9 * capacity.processors;
+    if (fits) return Schedule{blocks, kWarps};
+  }
+  return std::nullopt;
+}
+
+inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity, int teams,
+                                Schedule forced) {
+  const bool filters = args.has_filters;
+  const int stripes = stripe_count(args.token_limit);
+  const Crowding crowding = choose_crowding(args, teams, filters, opens_every_node(args));
+  // Filters and crews give the leaders more to do, so then there are fewer of those.
+  const int fewest_warps = filters || teams > 1 ? 8 : 4;
+  Schedule s = choose_team(args.requests * teams, crowding, stripes, fewest_warps, capacity);
+  if (teams > 1 && !args.draft.first.data && !filters)
+    s = choose_large_blocks(args.requests * teams, stripes, capacity).value_or(s);
+  // Histograms need a power of two, and every block needs a stripe to keep it in step.
+  const int wanted =
+      std::min({forced.blocks ? forced.blocks : s.blocks, capacity.team_blocks, stripes});
+  for (s.blocks = 1; 2 * s.blocks <= wanted;) s.blocks *= 2;
+  if (forced.warps) s.warps = std::min(forced.warps, capacity.block_warps - 1);
+  s.teams = teams;
+  return s;
+}
+
+}  // namespace specdec::cuda

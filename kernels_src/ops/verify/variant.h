@@ -1,0 +1,63 @@
+// The variants of the verification kernel, and which one a call needs.
+//
+// Code that a call cannot need costs it registers and time, even when it is branched around. So
+// kernel.cu is compiled once for each set of features and kind of tile. The general variant has all
+// features and reads any row. All variants give the same bits.
+#pragma once
+
+#include "cuda/tiles/packing.h"
+#include "ops/verify/args.h"
+
+namespace specdec::cuda {
+
+// Mirrored by specdec_jit/_modules.py.
+enum Feature {
+  kFixedDrafts = 1,
+  kSampledDrafts = 2,
+  kChains = 4,
+  kTrees = 8,
+  kUsesFilters = 16,
+  kBlockRule = 32,
+  kEveryRule = 64,  // with neither of these two, the rule is the token or match rule
+  kChildren = 128,  // it draws children instead of verifying
+};
+
+template <int kFeatures>
+struct Traits {
+  static constexpr bool kTakesFixed = kFeatures & kFixedDrafts,
+                        kTakesQ = kFeatures & kSampledDrafts;
+  static constexpr bool kTakesChains = kFeatures & kChains, kTakesTrees = kFeatures & kTrees;
+  static constexpr bool kFilters = kFeatures & kUsesFilters, kAnyRule = kFeatures & kEveryRule;
+  static constexpr bool kDrawsChildren = kFeatures & kChildren;
+  static constexpr Rule kRule = kFeatures & kBlockRule ? Rule::kBlock : Rule::kToken;
+
+  // Whether a pass may leave out the tokens of some siblings. Only then do commands carry them.
+  static constexpr bool kSkipsSiblings = kDrawsChildren || (kTakesTrees && kTakesQ);
+};
+
+inline int features_of(const VerifyArgs& args) {
+  if (args.children) return kChildren;
+  const bool is_sampled = args.draft.first.data, is_tree = args.parents.data;
+  const int drafts = (is_sampled ? kSampledDrafts : kFixedDrafts) | (is_tree ? kTrees : kChains);
+  if (is_sampled ? is_tree : explores(args.rule)) return drafts | kUsesFilters | kEveryRule;
+  return drafts | (args.has_filters ? kUsesFilters : 0) |
+         (is_sampled && args.rule == Rule::kBlock ? kBlockRule : 0);
+}
+
+inline Packing packing_of(const VerifyArgs& args) {
+  const Rows &p = args.target, &q = args.draft.first.data ? args.draft : p;
+  const bool ragged = is_ragged(p.first, p.request_stride | p.row_stride) ||
+                      is_ragged(q.first, q.request_stride | q.row_stride);
+  const Packing packing = packing_of(p.first, ragged);
+  const bool alike = packing_of(q.first, ragged) == packing && !args.vocabulary_map.data;
+  return alike ? packing : Packing::kNone;
+}
+
+// A variant's number is its features times this, plus its packing.
+constexpr int kPackings = 8;
+
+inline int variant_of(const VerifyArgs& args) {
+  return features_of(args) * kPackings + int(packing_of(args));
+}
+
+}  // namespace specdec::cuda

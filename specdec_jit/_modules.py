@@ -1,0 +1,119 @@
+"""Everything that this package compiles: its modules, and the variants of their kernels."""
+
+import enum
+from dataclasses import dataclass
+from pathlib import Path
+
+from ._jit.spec import Artifact, Cubin, Module, Target
+
+_PACKAGE = Path(__file__).resolve().parent
+# A wheel holds the sources inside the package, and a checkout beside it.
+SOURCES = _PACKAGE / "kernels_src"
+if not SOURCES.is_dir():
+    SOURCES = _PACKAGE.parent / "kernels_src"
+
+
+class Feature(enum.IntFlag):
+    """What a variant can do. It mirrors `Feature` in ops/verify/variant.h."""
+
+    FIXED_DRAFTS = 1
+    SAMPLED_DRAFTS = 2
+    CHAINS = 4
+    TREES = 8
+    FILTERS = 16
+    BLOCK_RULE = 32
+    EVERY_RULE = 64
+    CHILDREN = 128
+
+
+class Packing(enum.IntEnum):
+    """The rows that a variant can read. It mirrors `Packing` in cuda/tiles/packing.h."""
+
+    ANY_ROW = 0
+    BFLOAT16 = 1
+    FLOAT16 = 2
+    RAGGED_BFLOAT16 = 3
+    RAGGED_FLOAT16 = 4
+    FLOAT32 = 5
+
+
+_PACKINGS = 8  # kPackings in ops/verify/variant.h
+
+
+@dataclass(frozen=True)
+class Variants:
+    """The variants of a module's kernel. The general one can serve the calls of all the others."""
+
+    module: str
+    unit: str
+    general_features: Feature
+    tuned_features: tuple[Feature, ...]
+
+    def cubin(self, number: int) -> Cubin:
+        features, packing = Feature(number // _PACKINGS), Packing(number % _PACKINGS)
+        words = [str(feature.name) for feature in Feature if feature in features]
+        if features == self.general_features:
+            words = ["general"]
+        return Cubin("_".join([self.module, *words, packing.name]).lower(), self.unit, number)
+
+    def general(self) -> Cubin:
+        return self.cubin(self.general_features * _PACKINGS + Packing.ANY_ROW)
+
+    def tuned(self) -> list[Cubin]:
+        numbers = (int(f) * _PACKINGS + p for f in self.tuned_features for p in Packing)
+        return list(map(self.cubin, numbers))
+
+
+def _module(name: str, folder: str, backends: str | None = None) -> Module:
+    bind, backends = f"{folder}/bind.cc", backends or folder
+    return Module(name, (bind, f"{backends}/cpu.cc"), (bind, f"{backends}/cuda.cu"))
+
+
+MODULES = {
+    module.name: module
+    for module in (
+        _module("verify", "ops/verify"),
+        _module("draft", "ops/draft", backends="ops/verify"),
+        _module("from_probs", "ops/from_probs"),
+        _module("tree_utils", "ops/tree_utils"),
+        _module("softmax", "ops/softmax"),
+        _module("adapters", "engines/adapters"),
+        _module("vllm", "engines/vllm"),
+    )
+}
+
+# These are the sets that `features_of` in ops/verify/variant.h can return.
+_FIXED_CHAINS = Feature.FIXED_DRAFTS | Feature.CHAINS
+_SAMPLED_CHAINS = Feature.SAMPLED_DRAFTS | Feature.CHAINS
+_FIXED_TREES = Feature.FIXED_DRAFTS | Feature.TREES
+_SAMPLED_TREES = Feature.SAMPLED_DRAFTS | Feature.TREES
+_ALL_OPTIONS = Feature.FILTERS | Feature.EVERY_RULE
+_EXACT_CHAINS = tuple(
+    drafts | filters
+    for drafts in (_FIXED_CHAINS, _SAMPLED_CHAINS, _SAMPLED_CHAINS | Feature.BLOCK_RULE)
+    for filters in (Feature(0), Feature.FILTERS)
+)
+_OTHERS = (
+    _FIXED_TREES,
+    _FIXED_TREES | Feature.FILTERS,
+    *(drafts | _ALL_OPTIONS for drafts in (_FIXED_CHAINS, _FIXED_TREES, _SAMPLED_TREES)),
+)
+_ANY_CHAIN = _FIXED_CHAINS | _SAMPLED_CHAINS | _ALL_OPTIONS
+
+VARIANTS = {
+    variants.module: variants
+    for variants in (
+        Variants(
+            "verify", "ops/verify/kernel.cu", _ANY_CHAIN | Feature.TREES, _EXACT_CHAINS + _OTHERS
+        ),
+        Variants("draft", "ops/verify/kernel.cu", Feature.CHILDREN, (Feature.CHILDREN,)),
+        Variants("vllm", "engines/vllm/kernel.cu", _ANY_CHAIN, _EXACT_CHAINS),
+    )
+}
+
+
+def artifacts_for(target: Target) -> list[Artifact]:
+    """All that a call on this target can need."""
+    families = () if target.arch is None else VARIANTS.values()
+    cubins = (cubin for family in families for cubin in (family.general(), *family.tuned()))
+    return [*MODULES.values(), *dict.fromkeys(cubins)]

@@ -1,0 +1,97 @@
+"""Supplies a module with the variants of its kernel, as its calls come to need them."""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+
+from ._jit.cache import log
+from ._jit.errors import BuildError
+from ._jit.loader import Loader
+from ._jit.spec import Cubin
+from ._modules import Variants
+
+_may_wait = contextvars.ContextVar("may_wait", default=False)
+_background: list[threading.Thread] = []
+_one_at_a_time = threading.Lock()  # a server needs its other cores
+
+
+@contextlib.contextmanager
+def warm_up() -> Iterator[None]:
+    """Let the calls in this block wait until their tuned kernels have been compiled.
+
+    Elsewhere only an op's first call waits for a compiler. A later call of a new kind runs a general
+    kernel, which gives the same results more slowly, until the tuned one has been compiled in the
+    background. A CUDA graph keeps the kernel that it captured, so make a server's warm-up calls, or
+    its captures, in this block. With prebuilt kernels it makes no difference.
+    """
+    for thread in _background.copy():
+        thread.join()
+    with waiting_for_compilers():
+        yield
+
+
+@contextlib.contextmanager
+def waiting_for_compilers() -> Iterator[None]:
+    token = _may_wait.set(True)
+    try:
+        yield
+    finally:
+        _may_wait.reset(token)
+
+
+class Supplier:
+    """Starts on the general variant at once, so that it compiles beside the module."""
+
+    def __init__(self, variants: Variants, loader: Loader) -> None:
+        self._variants, self._loader = variants, loader
+        self._general: Future[bytes] = Future()
+        threading.Thread(target=self._load_general, name="specdec_jit").start()
+
+    def general(self) -> bytes:
+        """Wait for the general variant. From then on, no call has to wait for a compiler."""
+        return self._general.result()
+
+    def supply(self, exports: Any, number: int) -> None:
+        """Give the module a kernel for the calls that need this variant."""
+        cubin = self._variants.cubin(number)
+        if cubin == self._variants.general():
+            tuned = self.general()
+        elif _may_wait.get():
+            tuned = self._load_tuned(cubin)
+        else:
+            tuned = self._loader.load_if_cached(cubin)
+        exports.serve_variant(number, tuned or self.general())
+        if tuned is None and not _may_wait.get():
+            log.warning(
+                "specdec_jit: %s is not compiled yet, so a slower kernel serves its calls, and the "
+                "graphs that capture them. Prebuild, or call it in `specdec_jit.warm_up()`.",
+                cubin.name,
+            )
+            thread = threading.Thread(
+                target=self._upgrade, args=(exports, cubin), name="specdec_jit"
+            )
+            thread.start()
+            _background.append(thread)
+
+    def _load_general(self) -> None:
+        try:
+            self._general.set_result(self._loader.load(self._variants.general()))
+        except Exception as error:
+            self._general.set_exception(error)
+
+    def _load_tuned(self, cubin: Cubin) -> bytes | None:
+        try:
+            return self._loader.load(cubin)
+        except BuildError as error:
+            self.general()  # if that has failed too, its error is the one to see
+            log.warning("specdec_jit: a slower kernel serves in place of one, as %s", error)
+            return None
+
+    def _upgrade(self, exports: Any, cubin: Cubin) -> None:
+        with _one_at_a_time:
+            # A process that is ending finishes the compile in progress, and starts no other.
+            if threading.main_thread().is_alive() and (tuned := self._load_tuned(cubin)):
+                exports.serve_variant(cubin.variant, tuned)

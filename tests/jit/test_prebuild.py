@@ -1,0 +1,72 @@
+"""Compiles the real kernels for real GPUs, which takes minutes and needs none."""
+
+import logging
+import os
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from helpers import ROOT, run_python
+from jit.test_install import USE_EVERYTHING
+from specdec_jit import _cli, _kernels
+from specdec_jit._jit.cache import Cache
+from specdec_jit._jit.loader import Loader, Prebuilder
+from specdec_jit._jit.spec import CPU, Target
+from specdec_jit._modules import MODULES, SOURCES, VARIANTS, artifacts_for
+
+pytestmark = pytest.mark.slow
+HOPPER = Target(90)
+
+
+def spilled_bytes(messages):
+    """By kernel, from what `ptxas -v` has said."""
+    report = re.compile(r"compiled (\w+) for sm_90\n.*?(\d+) bytes spill stores", re.DOTALL)
+    return {found[1]: int(found[2]) for found in map(report.search, messages) if found}
+
+
+def test_a_prebuilt_folder(nvcc, tmp_path, caplog, monkeypatch):
+    """It can be moved, it needs no compiler, and its tuned kernels for chains do not spill."""
+    gpus = {HOPPER, *map(_kernels.target_of, _cli._gpus())}
+    prebuilt = tmp_path / "prebuilt"
+    options = ["--arch", *(str(gpu.arch) for gpu in gpus), "--cache-dir", str(prebuilt)]
+    with caplog.at_level(logging.DEBUG, "specdec_jit"):
+        assert _cli.main(["build", *options]) == 0
+    spills = spilled_bytes(caplog.messages)
+    tuned = [cubin.name for cubin in (*VARIANTS["verify"].tuned(), *VARIANTS["vllm"].tuned())]
+    chains = [name for name in tuned if "chains" in name and "every_rule" not in name]
+    assert len(chains) == 72 and {name: spills[name] for name in chains if spills[name]} == {}
+
+    count = sum(len(artifacts_for(target)) for target in (CPU, *gpus))
+    assert f"[{count}/{count}]" in run_python(ROOT / "scripts/aot_build.py", *options).stdout
+    moved = shutil.move(prebuilt, tmp_path / "moved")
+    bare = {"SPECDEC_JIT_CACHE_DIR": moved, "PATH": tmp_path, "CXX": None, "CUDA_HOME": tmp_path}
+    assert "specdec_jit:" not in run_python("-c", USE_EVERYTHING, **bare).stderr
+    info = run_python("-m", "specdec_jit", "info", **bare).stdout
+    assert len(re.findall(r" (\d+) of \1 ready", info)) == len(gpus) + 1
+    assert "no C++ compiler" in info
+
+    if not torch.cuda.is_available():
+        monkeypatch.setenv("SPECDEC_JIT_CACHE_DIR", str(moved))
+        kernels = Loader(SOURCES, HOPPER).load(MODULES["softmax"])
+        # With no driver at all, a launch takes the path of a driver that is too old.
+        with pytest.raises(RuntimeError, match=r"with CUDA \d+, and the driver supports CUDA 0"):
+            kernels.softmax(False, torch.ones(4), 1.0, torch.empty(4))
+
+    assert f"Removed {count}" in run_python("-m", "specdec_jit", "clean", **bare).stdout
+    assert not list(moved.iterdir())
+
+
+@pytest.mark.parametrize("arch", [80, 100])
+def test_other_generations_compile(nvcc, tmp_path, arch):
+    """Every module, the general kernels, which have every feature, and every kind of tile."""
+    general = [variants.general() for variants in VARIANTS.values()]
+    tiles = [
+        c for c in VARIANTS["verify"].tuned() if "sampled_drafts_chains_filters_block" in c.name
+    ]
+    builder = Prebuilder(SOURCES, Target(arch), Cache(tmp_path))
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        built = list(pool.map(builder.build, [*MODULES.values(), *general, *tiles]))
+    assert len(tiles) == 6 and all(path.stat().st_size for path in built)

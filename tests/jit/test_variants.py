@@ -1,0 +1,135 @@
+"""Which variant a call asks for, and when a call may wait for it. None of this needs a GPU."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from call_kinds import KINDS, mixed_batch, verify
+from helpers import DTYPES, misaligned
+from specdec_jit import BuildError, _kernels, _variants, sample, verify_chain, warm_up
+from specdec_jit._jit import loader
+from specdec_jit._jit.spec import Target
+from specdec_jit._modules import VARIANTS, artifacts_for
+
+VERIFY = VARIANTS["verify"]
+FIRST, SECOND = VERIFY.tuned()[:2]
+
+
+class Asked(Exception):
+    pass
+
+
+@pytest.fixture
+def variant_for(nvcc, monkeypatch, unload):
+    """The GPU's module names its variant before it calls CUDA, so it can be given CPU tensors."""
+
+    def supply(exports, number):
+        raise Asked(VERIFY.cubin(number))
+
+    def ask(call, *arguments, **keywords):
+        with pytest.raises(Asked) as asked:
+            call(*arguments, **keywords)
+        return asked.value.args[0]
+
+    # No GPU at hand has loaded this target's module, which would have its variants already.
+    is_ampere = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 8
+    monkeypatch.setattr(_kernels, "target_of", lambda device: Target(90 if is_ampere else 80))
+    monkeypatch.setattr(_kernels, "Supplier", lambda *_: SimpleNamespace(supply=supply))
+    unload()
+    return ask
+
+
+def test_a_prebuilt_folder_has_a_tuned_kernel_for_every_call(variant_for):
+    asked = {
+        variant_for(verify, mixed_batch(3, size, dtype, kind))
+        for kind in KINDS
+        for dtype in DTYPES
+        for size in (64, 67)
+    }
+    assert len(asked) > 50 and asked <= {*artifacts_for(Target(90))} - {VERIFY.general()}
+
+
+def test_python_and_the_kernels_number_variants_alike(variant_for):
+    logits, tokens = torch.zeros(2, 3, 64), torch.zeros(2, 2).int()
+    half = logits.half()
+    asked = [
+        variant_for(sample, logits[:, 0]),
+        variant_for(sample, misaligned(half[:, 0]), top_k=3),
+        variant_for(verify_chain, half, tokens, half[:, :2], rule="block"),
+        variant_for(verify_chain, half, tokens, logits[:, :2]),
+        variant_for(verify_chain, logits.bfloat16(), tokens, stop_tokens=tokens, logprobs=True),
+    ]
+    assert [cubin.name.removeprefix("verify_") for cubin in asked] == [
+        "fixed_drafts_chains_float32",
+        "fixed_drafts_chains_filters_ragged_float16",
+        "sampled_drafts_chains_block_rule_float16",
+        "sampled_drafts_chains_any_row",
+        "fixed_drafts_chains_bfloat16",
+    ]
+
+
+@pytest.fixture
+def module(nvcc, project, monkeypatch):
+    """A supplier whose compiler returns a cubin's name, for tuned ones only once it may."""
+
+    def compile_artifact(cubin, *_):
+        if cubin != VERIFY.general():
+            assert made.may_finish.wait(60)
+        if cubin in made.broken:
+            raise BuildError("it is broken")
+        return cubin.name.encode()
+
+    def start():
+        supplier = _variants.Supplier(VERIFY, loader.Loader(project.sources, Target(90)))
+        return lambda cubin: supplier.supply(made, cubin.variant)
+
+    def serve_variant(number, content):
+        made.serving[number] = content.decode()
+
+    made = SimpleNamespace(may_finish=threading.Event(), broken=[], serving={})
+    made.start, made.serve_variant = start, serve_variant
+    monkeypatch.setattr(loader, "compile_artifact", compile_artifact)
+    return made
+
+
+def while_serving(supply, cubin):
+    """A new thread is outside the `warm_up` that surrounds every test."""
+    thread = threading.Thread(target=supply, args=(cubin,))
+    thread.start()
+    thread.join(30)
+    assert not thread.is_alive()
+
+
+def test_a_later_call_gets_the_general_kernel_and_does_not_wait(module, caplog):
+    while_serving(module.start(), FIRST)
+    assert module.serving == {FIRST.variant: VERIFY.general().name}
+    assert f"{FIRST.name} is not compiled yet" in caplog.text
+    module.may_finish.set()
+    with warm_up():
+        assert module.serving == {FIRST.variant: FIRST.name}
+
+
+def test_a_warm_up_waits_and_leaves_its_kernels_to_later_processes(module, caplog):
+    module.may_finish.set()
+    module.start()(FIRST)
+    assert module.serving.pop(FIRST.variant) == FIRST.name
+    module.may_finish.clear()
+    while_serving(module.start(), FIRST)
+    assert module.serving == {FIRST.variant: FIRST.name} and "not compiled yet" not in caplog.text
+
+
+def test_the_general_kernel_serves_in_place_of_one_that_does_not_compile(module, caplog):
+    module.may_finish.set()
+    module.broken.append(SECOND)
+    module.start()(SECOND)
+    assert module.serving == {SECOND.variant: VERIFY.general().name}
+    assert "it is broken" in caplog.text
+
+
+def test_without_the_general_kernel_the_call_fails(module):
+    module.may_finish.set()
+    module.broken += [VERIFY.general(), FIRST]
+    with pytest.raises(BuildError, match="verify_general"):
+        module.start()(FIRST)
