@@ -9,6 +9,7 @@ import json
 import re
 import statistics
 import sys
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,22 +17,30 @@ from typing import Any
 
 import torch
 
-from bench import adapters, chains, chart, host, softmax, sweep, trees
+from bench import adapters, chains, chart, cpu, host, options, softmax, sweep, trees
 from bench.harness import DEVICE, Case, rest, time_us
 
 FIGURES = {"tokens": "{:.2f} tok", "error": "{:.0e}", "mean": "mean {:.3g}"}
+# The "tree q" rows are left out, as they stand against plain torch.
+SUMMARIES = {
+    "chains and trees": "chain|tree [^q]",
+    "served": "served",
+    "all verification": "chain|served|flat|tied|tree [^q]",
+    "softmax": "softmax",
+    "adapters": "swap",
+}
 
 
 def measure(case: Case, skip_peers: bool, bytes_per_us: float) -> dict[str, Any]:
     row: dict[str, Any] = {"us": {}, "failed": {}}
     rest()
     for name, run in case.runners.items():
-        if skip_peers and name != "ours":
+        if skip_peers and not name.startswith("ours"):
             continue
         try:
             row["us"][name], results = time_us([partial(run, each) for each in case.inputs])
         except Exception as error:
-            if name == "ours":
+            if name.startswith("ours"):
                 raise
             row["failed"][name] = f"{type(error).__name__}: {str(error).strip()[-200:]}"
             continue
@@ -41,7 +50,7 @@ def measure(case: Case, skip_peers: bool, bytes_per_us: float) -> dict[str, Any]
             accepted = results[0] if results[0].is_floating_point() else torch.cat(results)
             row["floor"] = case.needed_bytes(accepted) / bytes_per_us
         del results
-    if peers := [us for name, us in row["us"].items() if name != "ours"]:
+    if peers := [us for name, us in row["us"].items() if not name.startswith("ours")]:
         row["speedup"] = min(peers) / row["us"]["ours"]
     return row
 
@@ -58,6 +67,14 @@ def describe(row: dict[str, Any]) -> str:
     return " | ".join(cells)
 
 
+def summarise(rows: dict[str, dict[str, Any]]) -> Iterator[str]:
+    for title, pattern in SUMMARIES.items():
+        chosen = (row for name, row in rows.items() if re.match(pattern, name))
+        if speedups := [row["speedup"] for row in chosen if "speedup" in row]:
+            mean, worst = statistics.geometric_mean(speedups), min(speedups)
+            yield f"{title}, {len(speedups)} cases: geometric mean {mean:.2f}x, worst {worst:.2f}x"
+
+
 def copy_bytes_per_us() -> float:
     big = torch.randn(1 << 28, device=DEVICE)
     return 2 * big.nbytes / time_us([big.neg])[0]
@@ -69,6 +86,9 @@ def main() -> None:
     parser.add_argument("--skip-peers", action="store_true")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("--host", action="store_true", help="time eager calls on the host instead")
+    parser.add_argument(
+        "--cpu", action="store_true", help="time the CPU backend beside torch instead"
+    )
     parser.add_argument("--sweep", action="store_true", help="look for cliffs in our times instead")
     parser.add_argument(
         "--chart", nargs=2, type=Path, metavar=("JSON", "IMAGE"), help="draw an earlier run instead"
@@ -76,6 +96,10 @@ def main() -> None:
     args = parser.parse_args()
     if args.chart:
         chart.draw(json.loads(args.chart[0].read_text()), args.chart[1])
+        return
+    if args.cpu:
+        for name, ours, torchs in cpu.times():
+            print(f"{name:32} ours {ours:.2f} ms | torch {torchs:.2f} ms | {ours / torchs:.2f}")
         return
     if not torch.cuda.is_available():
         sys.exit("The benchmark needs a CUDA GPU.")
@@ -91,7 +115,8 @@ def main() -> None:
         return
     rows: dict[str, dict[str, Any]] = {}
     reported: set[tuple[str, str]] = set()
-    for name, make in chain(softmax.cases(), chains.cases(), trees.cases(), adapters.cases()):
+    groups = softmax, chains, trees, options, adapters
+    for name, make in chain.from_iterable(group.cases() for group in groups):
         if not re.search(args.only, name):
             continue
         torch.manual_seed(0)
@@ -103,9 +128,7 @@ def main() -> None:
             print(f"    {peer} did not run: {reason}")
         if args.json:
             args.json.write_text(json.dumps({"device": device, "cases": rows}, indent=1))
-    if speedups := [row["speedup"] for row in rows.values() if "speedup" in row]:
-        mean = statistics.geometric_mean(speedups)
-        print(f"{len(speedups)} cases: geometric mean {mean:.2f}x, worst {min(speedups):.2f}x")
+    print(*summarise(rows), sep="\n")
 
 
 if __name__ == "__main__":

@@ -22,10 +22,10 @@ _one_at_a_time = threading.Lock()  # a server needs its other cores
 def warm_up() -> Iterator[None]:
     """Let the calls in this block wait until their tuned kernels have been compiled.
 
-    Elsewhere only an op's first call waits for a compiler. A later call of a new kind runs a general
-    kernel, which gives the same results more slowly, until the tuned one has been compiled in the
-    background. A CUDA graph keeps the kernel that it captured, so make a server's warm-up calls, or
-    its captures, in this block. With prebuilt kernels it makes no difference.
+    Elsewhere only an op's first call waits for a compiler. A later call of a new kind runs a
+    general kernel, which gives the same results more slowly, until the tuned one has been compiled
+    in the background. A CUDA graph keeps the kernel that it captured, so make a server's warm-up
+    calls, or its captures, in this block. With prebuilt kernels it makes no difference.
     """
     for thread in _background.copy():
         thread.join()
@@ -58,7 +58,7 @@ class Supplier:
         """Give the module a kernel for the calls that need this variant."""
         cubin = self._variants.cubin(number)
         if cubin == self._variants.general():
-            tuned = self.general()
+            tuned: bytes | None = self.general()
         elif _may_wait.get():
             tuned = self._load_tuned(cubin)
         else:

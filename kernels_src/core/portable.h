@@ -56,7 +56,9 @@ SPECDEC_INLINE float power_of_two(float x) {
   const float bounded = lesser(x, 128.f), rounded = bounded + kRounder;
   const float f = bounded - (rounded - kRounder);
   const auto& c = kCoefficients;
-  const float y = (((((c[0] * f + c[1]) * f + c[2]) * f + c[3]) * f + c[4]) * f + c[5]) * f + 1.f;
+  const float square = f * f;  // Estrin's scheme has shorter chains of latency than Horner's
+  const float y =
+      (((c[0] * f + c[1]) * square + (c[2] * f + c[3])) * square + (c[4] * f + c[5])) * f + 1.f;
   return x < -126.f ? 0.f : y * bit_cast<float>(bit_cast<uint32_t>(rounded) << 23);
 #endif
 }

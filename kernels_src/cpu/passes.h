@@ -29,15 +29,12 @@ class Passes {
       if (is_cut_off(pass, stripe)) continue;
       each_tile(stripe, pass.p.row.size, [&](Tile& tile) {
         load(pass.p, {}, tile);
-        for (int i = 0; i < lesser(tile.count, pass.p.row.size - tile.first); ++i) {
-          const float logit = tile.values[i];
-          if (!(logit >= cutoff)) continue;
-          const uint32_t depth =
-              pass.range.depth(pass.range.key_of(keys, tile.first + i, logit, cutoff));
-          if (depth > pass.range.span) continue;
+        each_from(cutoff, tile, pass.p.row.size, [&](int token, float logit) {
+          const uint32_t depth = pass.range.depth(pass.range.key_of(keys, token, logit, cutoff));
+          if (depth > pass.range.span) return;
           Amount& bin = bins_[depth >> pass.range.shift];
           bin = bin + Amount{Amount::mass_of(weight(logit, pass.p.max, pass.p.scale)), 1, 0};
-        }
+        });
       });
     }
     for (int bin = 1; bin < KeyRange::kBins; ++bin) bins_[bin] = bins_[bin] + bins_[bin - 1];

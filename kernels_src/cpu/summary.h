@@ -28,8 +28,8 @@ struct Summary {
       if (scaled.scale == 0.f || !is_finite(top)) continue;
       if (top > tops[stripe]) masses[stripe] *= weight(tops[stripe], top, scaled.scale);
       tops[stripe] = greater(tops[stripe], top);
-      weigh(tile, tops[stripe], scaled.scale, 1.f);
-      masses[stripe] += sum(tile);
+      alignas(64) float weights[kTileSize];
+      masses[stripe] += weigh_into(weights, tile, scaled.row, tops[stripe], scaled.scale);
     }
     if (max != max) return;
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <algorithm>
+#include <string_view>
 
 #include "rules/pass.h"
 
@@ -80,15 +81,33 @@ SPECDEC_VECTORISED float largest(const Tile& tile) {
   return size > bit_cast<int>(INFINITY) ? NAN : bit_cast<float>(flip_negative(top));
 }
 
+SPECDEC_INLINE float total_of(const float (&parts)[kParts]) {
+  float quarters[4];
+  for (int i = 0; i < 4; ++i)
+    quarters[i] = (parts[i] + parts[i + 8]) + (parts[i + 4] + parts[i + 12]);
+  return (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
+}
+
 SPECDEC_VECTORISED float sum(const Tile& tile) {
   float parts[kParts] = {};
   for (int first = 0; first < tile.count; first += kParts) {
     for (int i = 0; i < kParts; ++i) parts[i] += tile.values[first + i];
   }
-  for (int half = kParts / 2; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) parts[i] += parts[i + half];
+  return total_of(parts);
+}
+
+// Stores the weights of a tile of `row`, and returns their sum. The arithmetic hides the time that
+// memory takes, both for these stores and for the row's next tile, which is prefetched.
+SPECDEC_VECTORISED float weigh_into(float* __restrict weights, const Tile& tile, const Row& row,
+                                    float max, float scale) {
+  const uintptr_t step = row.step, next = uintptr_t(row.data) + (tile.first + kTileSize) * step;
+  float parts[kParts] = {};
+  for (int first = 0, count = tile.count; first < count; first += kParts) {
+    __builtin_prefetch(reinterpret_cast<const void*>(next + first * step));
+    for (int i = 0; i < kParts; ++i)
+      parts[i] += weights[first + i] = weight(tile.values[first + i], max, scale);
   }
-  return parts[0];
+  return total_of(parts);
 }
 
 // Turns logits into weights, times a factor.
@@ -106,6 +125,21 @@ SPECDEC_VECTORISED void apply(Cutoff cutoff, Tile& tile) {
 SPECDEC_VECTORISED void subtract(Tile& p, const Tile& q) {
   for (int i = 0, count = p.count; i < count; ++i)
     p.values[i] = greater(0.f, p.values[i] - q.values[i]);
+}
+
+// Sets a flag for each value that is at least `bound`.
+SPECDEC_VECTORISED void flag_from(float bound, const Tile& tile, char* __restrict flags) {
+  for (int i = 0, count = tile.count; i < count; ++i) flags[i] = tile.values[i] >= bound;
+}
+
+// Calls `action(token, logit)` for those values.
+template <class Action>
+void each_from(float bound, const Tile& tile, int row_size, Action action) {
+  char flags[kTileSize];
+  flag_from(bound, tile, flags);
+  const std::string_view all(flags, lesser(tile.count, row_size - tile.first));
+  for (size_t i = all.find(1); i != all.npos; i = all.find(1, i + 1))
+    action(tile.first + int(i), tile.values[i]);
 }
 
 // Raises each of kLanes runs to the values that its lane has in this tile.

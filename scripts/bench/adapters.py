@@ -12,10 +12,11 @@ import torch
 
 from . import chains, trees
 from . import harness as h
-from .chain_pipelines import DRAFTS, Chains, Mode, N, Pipelines, V
+from .chain_pipelines import Chains, Mode, Pipelines, Shape
 
 Arguments = dict[str, Any]
 
+N, V = Shape.drafts + 1, Shape.vocabulary
 _SEEDED: Arguments = {"seed": 1, "offset": 0}
 _SGLANG, _TOKENSPEED = "sglang.kernels.ops.speculative", "tokenspeed_kernel.thirdparty.cuda"
 _HOMES = {
@@ -56,7 +57,7 @@ def _filtered(batch: int, **more: Any) -> Arguments:
 
 
 def _flashinfer_chain(batch: int) -> Arguments:
-    c = chains.make(batch, Mode(sampled=True))
+    c = chains.make(Shape(batch), Mode(sampled=True))
     probs = {"draft_probs": _probs(c.draft), "target_probs": _probs(c.target)}
     return probs | {"draft_token_ids": c.tokens, "seed": c.seed, "offset": c.seed}
 
@@ -73,7 +74,7 @@ def _sglang(batch: int, greedy: bool) -> Arguments:
 
 
 def _tokenspeed(batch: int, mode: Mode) -> Arguments:
-    c = chains.make(batch, mode)
+    c = chains.make(Shape(batch), mode)
     call = _node_outputs(batch, N, N) | {"candidates": c.with_root32}
     if mode.temperature == 0:
         sizes = {"batch_size": batch, "num_draft_tokens": N}
@@ -84,7 +85,7 @@ def _tokenspeed(batch: int, mode: Mode) -> Arguments:
 
 
 def _vllm(batch: int, mode: Mode) -> Arguments:
-    c, layout = chains.make(batch, mode), Pipelines(batch, mode)
+    c, layout = chains.make(Shape(batch), mode), Pipelines(Shape(batch), mode)
     cache = SimpleNamespace(values=c.draft, row_mapping=None)
     return {
         "target_logits": c.rows.float() / mode.temperature if mode.temperature else c.rows,
@@ -97,7 +98,7 @@ def _vllm(batch: int, mode: Mode) -> Arguments:
         "expanded_local_pos": layout.local,
         "temperature": layout.t,
         "seed": c.seed,
-        "num_speculative_steps": DRAFTS,
+        "num_speculative_steps": Shape.drafts,
         "use_block_verification": mode.rule == "block",
     }
 

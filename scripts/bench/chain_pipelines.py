@@ -11,8 +11,18 @@ import specdec_jit
 
 from . import harness as h
 
-DRAFTS = 4
-N, V = DRAFTS + 1, h.VOCABULARY
+
+@dataclass(frozen=True)
+class Shape:
+    batch: int
+    drafts: int = 4
+    vocabulary: int = h.VOCABULARY
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def level_bytes(self) -> int:
+        """Those of one row of each request."""
+        return self.batch * self.vocabulary * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -51,22 +61,23 @@ class Chains:
 
     @property
     def rows(self) -> torch.Tensor:
-        return self.target.view(-1, V)
+        return self.target.flatten(0, 1)
 
 
 class Pipelines:
-    def __init__(self, batch: int, mode: Mode) -> None:
-        self.batch, self.mode = batch, mode
-        rows = batch * N
+    def __init__(self, shape: Shape, mode: Mode) -> None:
+        batch, nodes = shape.batch, shape.drafts + 1
+        self.batch, self.nodes, self.size, self.mode = batch, nodes, shape.vocabulary, mode
+        rows = batch * nodes
         self.t, self.t_rows, self.t_draft = (
-            h.full(count, mode.temperature) for count in (batch, rows, batch * DRAFTS)
+            h.full(count, mode.temperature) for count in (batch, rows, rows - batch)
         )
         self.k_rows, self.p_rows = h.full(rows, mode.top_k, torch.int32), h.full(rows, mode.top_p)
         self.k_or_all = h.full(rows, mode.top_k or 1 << 30, torch.int32)
         self.index = torch.arange(rows, device=h.DEVICE)
-        self.request, self.local = (self.index // N).int(), (self.index % N).int()
+        self.request, self.local = (self.index // nodes).int(), (self.index % nodes).int()
         self.requests = self.index[:batch].int()
-        self.starts = (torch.arange(batch + 1, device=h.DEVICE) * N).int()
+        self.starts = (torch.arange(batch + 1, device=h.DEVICE) * nodes).int()
         self.offset, self.counter = (h.full(count, 0, torch.int64) for count in (batch, 1))
 
     def runners(self) -> dict[str, h.Runner]:
@@ -77,11 +88,12 @@ class Pipelines:
         if mode.rule == "token" and not mode.filtered:
             runners["sglang logits"] = self.sglang_logits
         if not mode.sampled:
-            return runners | {"sglang+tokenspeed": self.target_only, "tokenspeed": self.tokenspeed}
+            runners |= {"sglang+tokenspeed": self.target_only, "tokenspeed": self.tokenspeed}
+            return runners | ({"flashinfer cake": self.cake} if mode.top_k else {})
         runners["sglang probs"] = self.sglang_probs
         return runners | ({"flashinfer": self.flashinfer} if mode.rule == "token" else {})
 
-    def ours(self, c: Chains) -> torch.Tensor:
+    def ours(self, c: Chains, **options: Any) -> torch.Tensor:
         return specdec_jit.verify_chain(
             *(c.target, c.tokens, c.draft),
             temperature=self.t,
@@ -91,6 +103,7 @@ class Pipelines:
             offset=self.offset,
             rule=self.mode.rule,
             enable_pdl=True,
+            **options,
         ).num_accepted
 
     def vllm(self, c: Chains) -> torch.Tensor:
@@ -106,16 +119,16 @@ class Pipelines:
         cache = SimpleNamespace(values=c.draft, row_mapping=None) if mode.sampled else None
         return h.vllm("worker.gpu.spec_decode.rejection_sampler_utils").rejection_sample(
             *(logits, cache, c.with_root32.view(-1), self.starts, self.index),
-            *(self.requests, self.request, self.local, self.t, c.seed, DRAFTS),
+            *(self.requests, self.request, self.local, self.t, c.seed, self.nodes - 1),
             use_block_verification=mode.rule == "block",
         )[1]
 
     def sglang_probs(self, c: Chains) -> torch.Tensor:
         out = self._outputs()
-        q = h.sglang("sampling.softmax_jit").softmax(c.draft.view(-1, V), self.t_draft)
+        q = h.sglang("sampling.softmax_jit").softmax(c.draft.flatten(0, 1), self.t_draft)
         h.sglang("speculative.reject_sampling").chain_speculative_sampling_triton(
-            *(*out, c.with_root, self.index.view(-1, N), None, None, c.coins, c.last_coin),
-            *(self._target_probs(c), q.view(-1, DRAFTS, V), 1.0, 1.0, True),
+            *(*out, c.with_root, self.index.view(-1, self.nodes), None, None, c.coins, c.last_coin),
+            *(self._target_probs(c), q.view_as(c.draft), 1.0, 1.0, True),
             block_verification=self.mode.rule == "block",
         )
         return out[2]
@@ -135,9 +148,9 @@ class Pipelines:
         p = peer.softmax(c.rows, self.t_rows)
         p = peer.top_k_renorm_probs(p, self.k_rows) if self.mode.top_k else p
         p = peer.top_p_renorm_probs(p, self.p_rows) if self.mode.top_p < 1 else p
-        q = peer.softmax(c.draft.view(-1, V), self.t_draft).view(-1, DRAFTS, V)
+        q = peer.softmax(c.draft.flatten(0, 1), self.t_draft).view_as(c.draft)
         return peer.chain_speculative_sampling(
-            q, c.tokens, p.view(-1, N, V), seed=c.seed[:1], offset=self.offset[:1]
+            q, c.tokens, p.view_as(c.target), seed=c.seed[:1], offset=self.offset[:1]
         )[2]
 
     def target_only(self, c: Chains) -> torch.Tensor:
@@ -153,7 +166,7 @@ class Pipelines:
         out = self._outputs()
         best = h.sglang("sampling.argmax_jit").argmax(c.rows, index_dtype=torch.int64)
         h.tokenspeed("thirdparty.cuda.sampling_chain").verify_chain_greedy(
-            *out, c.with_root32, best.view(-1, N), self.batch, N
+            *out, c.with_root32, best.view(-1, self.nodes), self.batch, self.nodes
         )
         return out[2]
 
@@ -163,8 +176,17 @@ class Pipelines:
         _triton("verify").verify_chain_target_sampled(*out, c.with_root32, picks)
         return out[2]
 
+    def cake(self, c: Chains) -> torch.Tensor:
+        """The same with FlashInfer's fastest top-k sampler, which takes probabilities."""
+        probs, out = h.sglang("sampling.softmax_jit").softmax(c.rows, self.t_rows), self._outputs()
+        picks = h.flashinfer("cake_sampling").top_k_top_p_sampling_from_probs(
+            probs, self.k_rows, self.p_rows, top_k_max=self.mode.top_k
+        )
+        _triton("verify").verify_chain_target_sampled(*out, c.with_root32, picks)
+        return out[2]
+
     def _tokenspeed_picks(self, c: Chains) -> torch.Tensor:
-        rows, tiles = self.batch * N, -(-V // 1024)
+        rows, tiles = self.batch * self.nodes, -(-self.size // 1024)
 
         def i32(*shape: int) -> torch.Tensor:
             return h.ints(rows, *shape)
@@ -176,8 +198,16 @@ class Pipelines:
         if self.mode.top_k and rows >= 128:
             programs = min(rows, 132)
             return _triton("topk_topp").gumbel_sample_top_k_top_p_qrita_from_pools(
-                *(*head, self.k_rows, self.p_rows, *noise, f32(V)[:programs], self._table, i32()),
-                num_tokens_per_req=N,
+                *(
+                    *head,
+                    self.k_rows,
+                    self.p_rows,
+                    *noise,
+                    f32(self.size)[:programs],
+                    self._table,
+                    i32(),
+                ),
+                num_tokens_per_req=self.nodes,
                 num_programs=programs,
             )
         if self.mode.top_k:
@@ -186,7 +216,7 @@ class Pipelines:
                 *(i32(tiles * 128), f32(tiles * 128), i32()),
                 block_size=1024,
                 top_k_pad=64,
-                num_tokens_per_req=N,
+                num_tokens_per_req=self.nodes,
             )
         if self.mode.filtered:
             return _triton("topp").gumbel_sample_top_p_parallel_from_pools(
@@ -194,10 +224,10 @@ class Pipelines:
                 *(f32(tiles, 4), i32(tiles, 4), f32(), f32(), i32(), f32(4), i32(4), i32(), i32()),
                 block_size=1024,
                 num_attempts=4,
-                num_tokens_per_req=N,
+                num_tokens_per_req=self.nodes,
             )
         return _triton("gumbel").gumbel_sample_from_pools(
-            *head, *noise, i32(tiles), f32(tiles), i32(), num_tokens_per_req=N
+            *head, *noise, i32(tiles), f32(tiles), i32(), num_tokens_per_req=self.nodes
         )
 
     @cached_property
@@ -210,10 +240,10 @@ class Pipelines:
         if self.mode.filtered:
             renorm = h.tokenspeed("thirdparty.cuda.fused_topk_topp").fused_topk_topp_renorm
             probs = renorm(probs, self.k_or_all, self.p_rows)
-        return probs.view(-1, N, V)
+        return probs.view_as(c.target)
 
     def _outputs(self) -> list[torch.Tensor]:
-        return [h.ints(self.batch * N), h.ints(self.batch, N), h.ints(self.batch)]
+        return [h.ints(self.batch * self.nodes), h.ints(self.batch, self.nodes), h.ints(self.batch)]
 
 
 def _triton(name: str) -> Any:

@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
+import specdec_jit
+
 TEMPERATURE = 0.8
 VOCABULARY = 128256
 DEVICE = "cuda"
@@ -38,8 +40,9 @@ def time_us(
 
     Those are all held, so that outputs rotate too.
     """
-    for call in calls[:2]:
-        call()
+    with specdec_jit.warm_up():
+        for call in calls[:2]:
+            call()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         held = [call() for call in calls * max(1, least_calls // len(calls))]
@@ -73,8 +76,10 @@ def model_like_logits(rows: int, vocabulary: int) -> torch.Tensor:
 
 
 def tokens_per_step(name: str, results: list[torch.Tensor]) -> tuple[str, float]:
-    """Runners return the accepted drafts, except vLLM's, which counts the last token too."""
-    return "tokens", torch.cat(results).float().mean().item() + (name != "vllm")
+    """Runners return the accepted drafts, except two, which count the last token too."""
+    return "tokens", torch.cat(results).float().mean().item() + (
+        name not in ("vllm", "tokenspeed tree")
+    )
 
 
 def full(count: int, value: float, dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -97,5 +102,5 @@ def vllm(name: str) -> Any:
     return import_module(f"vllm.v1.{name}")
 
 
-def flashinfer() -> Any:
-    return import_module("flashinfer.sampling")
+def flashinfer(name: str = "sampling") -> Any:
+    return import_module(f"flashinfer.{name}")

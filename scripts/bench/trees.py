@@ -59,6 +59,7 @@ class Pipelines:
         self.links = rows, self.children[:, 0].repeat(batch, 1), table([siblings] * batch)
         self.t, self.t_rows = h.full(batch, temperature), h.full(batch * N, h.TEMPERATURE)
         self.offset = h.full(batch, 0, torch.int64)
+        self.requests = torch.arange(batch, device=h.DEVICE).int()
 
     def ours(self, t: Trees) -> torch.Tensor:
         return specdec_jit.verify_tree(
@@ -85,6 +86,19 @@ class Pipelines:
                 *out, t.tokens, *self.links, t.coins, t.last_coin, p, torch.zeros_like(p)
             )
         return out[2]
+
+    def tokenspeed(self, t: Trees) -> torch.Tensor:
+        """Draws one token per row from the logits, then follows the ids down the tree."""
+        rows, tiles, emitted = self.batch * N, -(-V // 1024), h.ints(self.batch)
+        picks = h.tokenspeed("ops.sampling.triton.gumbel").gumbel_sample_from_pools(
+            *(t.target.view(-1, V), self.requests, self.t, t.seed, self.offset),
+            *(h.ints(rows, tiles), torch.empty(rows, tiles, device=h.DEVICE), h.ints(rows)),
+            num_tokens_per_req=N,
+        )
+        h.tokenspeed("ops.sampling.triton.tree_verify").verify_tree(
+            h.ints(rows), emitted, h.ints(self.batch, N), t.tokens32, self.parents, picks
+        )
+        return emitted
 
     def plain_torch(self, t: Trees) -> torch.Tensor:
         """The token rule for all requests at once, a level at a time, with no wait for the host."""
@@ -117,6 +131,8 @@ def _case(batch: int, temperature: float, rule: str | None) -> h.Case:
     pipelines = Pipelines(batch, temperature, rule)
     runners: dict[str, h.Runner] = {"ours": pipelines.ours}
     runners |= {"torch": pipelines.plain_torch} if rule else {"sglang": pipelines.sglang}
+    if temperature and not rule:
+        runners["tokenspeed tree"] = pipelines.tokenspeed
 
     def needed_bytes(accepted: torch.Tensor) -> float:
         """The rows of the accepted path, of which the last may have no row of q."""

@@ -18,7 +18,7 @@ MAILBOXES, RUN_COUNTERS = 4096, 8192  # as in ops/verify/plan.h
 
 
 def small_step():
-    """A call that has a crew of teams and allocates nothing, its result, and what that should hold."""
+    """A call with several teams that allocates nothing, its result, and what that should hold."""
     arguments = chains(2, 3, 50000, torch.bfloat16)
     out = verify_chain(**arguments)
     wanted = fields(out)

@@ -5,15 +5,15 @@ import re
 
 import pytest
 
-from bench import chart, sweep
+from bench import chains, sweep, trees
 from helpers import ROOT, run_python
 
 
 def test_the_chart_shows_each_speed_up(tmp_path):
+    names = [name for name, _ in (*chains.cases(), *trees.cases())]
     cases = {
-        f"{job} B={batch}": {"us": {"ours": 5.0}, "floor": 1.0, "speedup": batch + line / 10}
-        for line, job in enumerate(chart.JOBS)
-        for batch in chart.BATCHES
+        name: {"us": {"ours": 5.0}, "floor": 1.0, "speedup": 0.9 + place / 10}
+        for place, name in enumerate(filter(re.compile("chain|served|tree [^q]").match, names))
     }
     (tmp_path / "run.json").write_text(json.dumps({"device": "GPU", "cases": cases}))
     run_python(ROOT / "scripts/benchmark.py", "--chart", "run.json", "speed.svg", cwd=tmp_path)

@@ -17,8 +17,8 @@ class Reader {
   static constexpr bool kWithQ = Traits::kTakesQ, kFilters = Traits::kFilters;
 
   // `batch` gives the form of the rows, and commands say where they are.
-  SPECDEC_INLINE Reader(const Batch& batch, SharedStorage<kFilters>& shared, int warp)
-      : batch_(batch), shared_(shared), warp_(warp) {
+  SPECDEC_INLINE Reader(const Batch& batch, SharedStorage<kFilters>& shared)
+      : batch_(batch), shared_(shared) {
     join(Team());
   }
 
@@ -90,7 +90,7 @@ class Reader {
   SPECDEC_INLINE bool is_masked() const { return batch_.allowed.first.data; }
 
   SPECDEC_INLINE void join(const Team& team) {
-    first_stripe_ = team.rank + team.size * (warp_ - 1);
+    first_stripe_ = team.rank + team.size * (warp_id() - 1);
     stripe_step_ = team.size * (blockDim.x / kLanes - 1);
   }
 
@@ -303,7 +303,6 @@ class Reader {
 
   const Batch& batch_;
   SharedStorage<kFilters>& shared_;
-  const int warp_;
   int first_stripe_, stripe_step_;
   int turn_ = 0;
 };

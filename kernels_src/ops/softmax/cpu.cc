@@ -1,7 +1,7 @@
 #include <vector>
 
+#include "cpu/summary.h"
 #include "cpu/threads.h"
-#include "cpu/tile.h"
 #include "ops/softmax/args.h"
 
 namespace specdec {
@@ -20,73 +20,79 @@ uint16_t to_half(float value) {
   return value != value ? 0x7fff : value < 0x1p-14f ? subnormal : normal;
 }
 
-SPECDEC_VECTORISED void store(const float* __restrict values, float factor, int count, Dtype dtype,
-                              char* __restrict out) {
-  uint16_t* halves = reinterpret_cast<uint16_t*>(out);
-  if (dtype == Dtype::kFloat32) {
-    for (int i = 0; i < count; ++i) reinterpret_cast<float*>(out)[i] = values[i] * factor;
-  } else if (dtype == Dtype::kFloat16) {
-    for (int i = 0; i < count; ++i) halves[i] = to_half(values[i] * factor);
+SPECDEC_VECTORISED void multiply(float* values, float factor, int count) {
+  for (int i = 0; i < count; ++i) values[i] *= factor;
+}
+
+SPECDEC_VECTORISED void narrow(const float* __restrict values, int count, Dtype dtype,
+                               uint16_t* __restrict halves) {
+  if (dtype == Dtype::kFloat16) {
+    for (int i = 0; i < count; ++i) halves[i] = to_half(values[i]);
   } else {
-    for (int i = 0; i < count; ++i) halves[i] = to_bfloat16(values[i] * factor);
+    for (int i = 0; i < count; ++i) halves[i] = to_bfloat16(values[i]);
   }
 }
 
-// Reads a row once. Each tile's weights are relative to its own largest logit until they are
-// stored.
+// Reads a row once. Each tile's weights are relative to its own largest logit until all are known.
 class RowSoftmax {
  public:
-  explicit RowSoftmax(const SoftmaxArgs& args) : args_(args), tops_(tile_count(args.in.size)) {
-    tiles_.reserve(tops_.size());
-    for (size_t index = 0; index < tops_.size(); ++index) tiles_.emplace_back(index, args.in.size);
-  }
+  explicit RowSoftmax(const SoftmaxArgs& args)
+      : args_(args),
+        size_(args.in.size),
+        tops_(tile_count(size_)),
+        wide_(args.out_dtype == Dtype::kFloat32 ? 0 : size_) {}
 
   void operator()(int64_t index) {
     const SoftmaxRow row(args_, uint32_t(index));
+    float* const out = wide_.empty() ? reinterpret_cast<float*>(row.out) : wide_.data();
     const float temperature = args_.temperature.at(row.temperature_at).load().real();
-    const float scale = scale_of(temperature);
-    const Reduction found = read({row.in, scale});
-    const bool is_valid = is_valid_temperature(temperature) && is_finite(found.max);
-    for (size_t t = 0; t < tiles_.size(); ++t) {
-      cpu::Tile& tile = tiles_[t];
-      const float factor = !is_valid     ? NAN
-                           : scale > 0.f ? weight(tops_[t], found.max, scale) / found.mass
-                                         : 1.f;
-      if (is_valid && scale == 0.f) {
-        float* const end = tile.values + tile.count;
-        float* const best = int(t) == found.token ? std::find(tile.values, end, found.max) : end;
-        std::fill(tile.values, end, 0.f);
-        if (best != end) *best = 1.f;
-      }
-      store(tile.values, factor, lesser(tile.count, row.in.size - tile.first), args_.out_dtype,
-            row.out + tile.first * width_of(args_.out_dtype));
+    const ScaledRow scaled{row.in, scale_of(temperature)};
+    if (!is_valid_temperature(temperature) ||
+        !(scaled.scale > 0.f ? write_probabilities(scaled, out) : write_one_hot(scaled, out))) {
+      std::fill_n(out, size_, NAN);
     }
+    if (!wide_.empty()) narrow(out, size_, args_.out_dtype, reinterpret_cast<uint16_t*>(row.out));
   }
 
  private:
-  // The reduction's token numbers the first tile with the largest logit. Greedy tiles keep logits.
-  Reduction read(const ScaledRow& scaled) {
-    float max = -INFINITY;
+  // Both of these return false if the row is broken.
+
+  bool write_probabilities(const ScaledRow& scaled, float* out) {
+    const float scale = scaled.scale;
+    float max = -FLT_MAX;
     double mass = 0;
-    int best = 0;
-    for (size_t t = 0; t < tiles_.size(); ++t) {
-      cpu::load(scaled, {}, tiles_[t]);
-      const float top = tops_[t] = cpu::largest(tiles_[t]);
-      if (scaled.scale > 0.f) {
-        cpu::weigh(tiles_[t], greater(top, -FLT_MAX), scaled.scale, 1.f);
-        if (top > max) mass *= weight(max, top, scaled.scale);
-        if (top > -INFINITY)
-          mass += cpu::sum(tiles_[t]) * weight(top, greater(max, top), scaled.scale);
-      }
-      if (top > max) best = int(t);
-      max = max_or_nan(max, top);
+    for (size_t t = 0; t < tops_.size(); ++t) {
+      cpu::Tile tile(t, size_);
+      cpu::load(scaled, {}, tile);
+      const float top = tops_[t] = max_or_nan(cpu::largest(tile), -FLT_MAX);
+      if (!is_finite(top)) return false;
+      if (top > max) mass *= weight(max, top, scale), max = top;
+      // The last tile may be padded past the end of the output.
+      float padded[kTileSize];
+      float* const weights = tile.first + tile.count > size_ ? padded : out + tile.first;
+      mass += cpu::weigh_into(weights, tile, scaled.row, top, scale) * weight(top, max, scale);
+      if (weights == padded) std::copy_n(padded, size_ - tile.first, out + tile.first);
     }
-    return {max, float(mass), best};
+    for (int t = 0, first = 0; first < size_; ++t, first += kTileSize) {
+      const float factor = weight(tops_[t], max, scale) / float(mass);
+      multiply(out + first, factor, lesser(kTileSize, size_ - first));
+    }
+    return mass > 0;
+  }
+
+  bool write_one_hot(const ScaledRow& scaled, float* out) const {
+    cpu::Summary summary;
+    summary.read(scaled, {});
+    if (!is_finite(summary.max)) return false;
+    std::fill_n(out, size_, 0.f);
+    out[summary.argmax] = 1.f;
+    return true;
   }
 
   const SoftmaxArgs& args_;
-  std::vector<cpu::Tile> tiles_;
+  const int size_;
   std::vector<float> tops_;
+  std::vector<float> wide_;  // the row, on its way to a 16-bit output
 };
 
 }  // namespace

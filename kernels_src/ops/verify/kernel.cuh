@@ -4,6 +4,8 @@
 // The same kernel draws children, with a team for each row and nothing to post.
 #pragma once
 
+#include <type_traits>
+
 #include "cuda/passes/leader.cuh"
 #include "cuda/passes/reader.cuh"
 #include "cuda/tiles/any_tile.cuh"
@@ -20,10 +22,12 @@ using OwnTraits = Traits<SPECDEC_VARIANT / kPackings>;
 using OwnTile = TileFor<Packing(SPECDEC_VARIANT % kPackings)>;
 
 // More warps keep memory busier, so these are the fewest with which no kernel for chains spills.
+template <class Args>
 SPECDEC_ANYWHERE constexpr int registers() {
   constexpr bool kIsLeanest = OwnTile::kTwoFit && OwnTile::kIsAligned;
+  constexpr bool kIsOwnLayout = std::is_same_v<Args, VerifyArgs>;
   if (OwnTraits::kFilters) return OwnTraits::kTakesQ ? 128 : OwnTile::kIsAligned ? 96 : 104;
-  if (OwnTraits::kRule == Rule::kBlock) return kIsLeanest ? 72 : 96;
+  if (OwnTraits::kRule == Rule::kBlock) return !kIsLeanest ? 96 : kIsOwnLayout ? 72 : 76;
   if (OwnTraits::kTakesQ) return OwnTile::kAnyRow ? 80 : 72;
   return OwnTraits::kTakesTrees || OwnTile::kAnyRow ? 64 : 56;
 }
@@ -102,11 +106,11 @@ SPECDEC_INLINE void run_block(const Args& args, const Plan& plan) {
   const Team team;
   shared.exchange.open(team);
   const uint32_t index = team.index / plan.teams;
-  const int member = team.index - index * plan.teams, warp = warp_id();
+  const int member = team.index - index * plan.teams;
   shared.exchange.await_team(team);
 
-  if (warp > 0) {
-    Reader<OwnTile, OwnTraits> reader(args, shared, warp);
+  if (warp_id() > 0) {
+    Reader<OwnTile, OwnTraits> reader(args, shared);
     return reader.serve(Inputs<OwnTraits, Args>::first_rows(args, index, member));
   }
 
@@ -126,7 +130,7 @@ SPECDEC_INLINE void run_block(const Args& args, const Plan& plan) {
 
 // Defines the kernel for a layout of the arguments. launch.h loads it by this name.
 #define SPECDEC_VERIFY_KERNEL(Args)                                                          \
-  extern "C" __global__ void __maxnreg__(specdec::cuda::registers()) specdec_verify(         \
+  extern "C" __global__ void __maxnreg__(specdec::cuda::registers<Args>()) specdec_verify(   \
       const __grid_constant__ Args args, const __grid_constant__ specdec::cuda::Plan plan) { \
     specdec::cuda::run_block(args, plan);                                                    \
   }
