@@ -141,22 +141,23 @@ class Reader {
       const bool last = next.tile == kPastTheEnd, in_q = kWithQ && here.in_q;
       const float scale = in_q ? command().q_scale : p_scale;
       tile.settle(row_of(here), here.tile);
-      if (is_masked() && !in_q) {
-        tile.keep(places_allowed(mask));
-        mask = load_mask(command().allowed, after(here, false).tile);
-      }
+      if (is_masked() && !in_q) tile.keep(places_allowed(mask));
       if (Traits::kDrawsChildren)
         tile.keep(places_without(command().without, here.tile, lane_id()));
       const float own_max = tile.max(), max = warp_max(own_max);
-      // The next load starts only now, as a warp that waits for one load waits for all in flight.
+      // The next loads start only now, as a warp that waits for one load waits for all in flight.
+      const auto load_next = [&](Tile& into) {
+        into.load(row_of(next), next.tile);
+        if (is_masked() && !(kWithQ && next.in_q)) mask = load_mask(command().allowed, next.tile);
+      };
       Tile ahead;
       if constexpr (Tile::kTwoFit) {
         ahead = {};
-        if (!last) ahead.load(row_of(next), next.tile);
+        if (!last) load_next(ahead);
       }
       Summary part{max, 0.f, argmax ? first_token_at(tile, max, here.tile) : 0, own_max};
       if (scale > 0.f && max != -INFINITY) part.mass = weigh_tile(tile, max, scale);
-      if (!Tile::kTwoFit && !last) tile.load(row_of(next), next.tile);
+      if (!Tile::kTwoFit && !last) load_next(tile);
       share = here.starts_stripe() ? part : merge(share, part, scale);
       if (ends_stripe(next)) send<kFilters>(here, share, scale > 0.f, argmax, boosts);
       if (last) break;

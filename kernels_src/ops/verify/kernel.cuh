@@ -4,8 +4,6 @@
 // The same kernel draws children, with a team for each row and nothing to post.
 #pragma once
 
-#include <type_traits>
-
 #include "cuda/passes/leader.cuh"
 #include "cuda/passes/reader.cuh"
 #include "cuda/tiles/any_tile.cuh"
@@ -22,12 +20,10 @@ using OwnTraits = Traits<SPECDEC_VARIANT / kPackings>;
 using OwnTile = TileFor<Packing(SPECDEC_VARIANT % kPackings)>;
 
 // More warps keep memory busier, so these are the fewest with which no kernel for chains spills.
-template <class Args>
 SPECDEC_ANYWHERE constexpr int registers() {
   constexpr bool kIsLeanest = OwnTile::kTwoFit && OwnTile::kIsAligned;
-  constexpr bool kIsOwnLayout = std::is_same_v<Args, VerifyArgs>;
   if (OwnTraits::kFilters) return OwnTraits::kTakesQ ? 128 : OwnTile::kIsAligned ? 96 : 104;
-  if (OwnTraits::kRule == Rule::kBlock) return !kIsLeanest ? 96 : kIsOwnLayout ? 72 : 76;
+  if (OwnTraits::kRule == Rule::kBlock) return kIsLeanest ? 72 : 96;
   if (OwnTraits::kTakesQ) return OwnTile::kAnyRow ? 80 : 72;
   return OwnTraits::kTakesTrees || OwnTile::kAnyRow ? 64 : 56;
 }
@@ -130,7 +126,7 @@ SPECDEC_INLINE void run_block(const Args& args, const Plan& plan) {
 
 // Defines the kernel for a layout of the arguments. launch.h loads it by this name.
 #define SPECDEC_VERIFY_KERNEL(Args)                                                          \
-  extern "C" __global__ void __maxnreg__(specdec::cuda::registers<Args>()) specdec_verify(   \
+  extern "C" __global__ void __maxnreg__(specdec::cuda::registers()) specdec_verify(         \
       const __grid_constant__ Args args, const __grid_constant__ specdec::cuda::Plan plan) { \
     specdec::cuda::run_block(args, plan);                                                    \
   }
