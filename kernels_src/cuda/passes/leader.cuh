@@ -153,7 +153,9 @@ class Leader : public Traits {
           matters[i] = shared_.stripe_stats[i * kLanes + lane_id()].stripe.max >= pass.cutoff.logit;
       }
     }
-    if (kWithQ && pass.wants_only_token) find_possible_winners(pass, matters);
+    // A row of q that numbers its tokens differently has other tokens in its stripes.
+    const bool is_mapped = kMapsVocabulary && pass.q.vocabulary_map.data;
+    if (kWithQ && pass.wants_only_token && !is_mapped) find_possible_winners(pass, matters);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t bits = __ballot_sync(kAllLanes, matters[i]);
