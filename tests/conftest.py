@@ -14,6 +14,11 @@ from specdec_jit._jit import errors, toolchain
 ROOT = Path(__file__).resolve().parents[1]
 os.environ.setdefault("SPECDEC_JIT_CACHE_DIR", str(ROOT / ".pytest_cache" / "kernels"))
 
+# Each worker of pytest-xdist gets its share of the cores, as torch's threads spin while they wait.
+WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
+torch.set_num_threads(max(torch.get_num_threads() // WORKERS, 1))
+os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # for subprocesses
+
 # scripts/test_vllm.sh runs these, in a process and an environment of their own.
 collect_ignore = ["plugins/vllm_engine"]
 

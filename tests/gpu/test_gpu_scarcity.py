@@ -109,7 +109,8 @@ def test_graphs_do_without_counters_and_give_them_back(cuda):
     step, out, wanted = small_step()
 
     def replay_many():
-        graph, _ = capture(lambda: [step() for _ in range(RUN_COUNTERS)])
+        with schedule(blocks=4):
+            graph, _ = capture(lambda: [step() for _ in range(RUN_COUNTERS)])
         out.tokens.fill_(-7)
         graph.replay()
         assert fields(out) == wanted

@@ -1,5 +1,7 @@
 """Tensor-parallel ranks, starting together on one cold cache."""
 
+import re
+
 from helpers import run_python
 
 RANKS = """
@@ -26,4 +28,5 @@ torch.multiprocessing.start_processes(run, tuple(sys.argv[1:]), 4, start_method=
 def test_ranks_compile_once_and_agree_without_a_broadcast(device, tmp_path):
     settings = {"SPECDEC_JIT_CACHE_DIR": tmp_path / "cache", "GLOO_SOCKET_IFNAME": "lo"}
     done = run_python("-c", RANKS, tmp_path, device.type, **settings)
-    assert done.stderr.count("specdec_jit: compiling") == 1
+    compiled = re.findall(r"specdec_jit: compiling (\w+)", done.stderr)
+    assert "verify" in compiled and len(compiled) == len(set(compiled)), done.stderr
