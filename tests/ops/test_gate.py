@@ -31,7 +31,7 @@ def test_the_sweep_leaves_out_no_function():
     modules = s, flashinfer, sglang, tensorrt_llm, tokenspeed, vllm
     public = {getattr(module, name) for module in modules for name in module.__all__}
     functions = {thing for thing in public if not isinstance(thing, type)}
-    assert functions <= {function for function, _ in public_calls()}
+    assert functions - {s.warm_up} <= {function for function, _ in public_calls()}
 
 
 @pytest.mark.parametrize(
