@@ -17,6 +17,8 @@ class Passes {
 
   void start(const Pass&) const {}
 
+  static Row as_compiled(const Row& row) { return row; }
+
   Reductions finish(const Pass& pass) {
     return pass.kind == Pass::kRowStats ? row_stats(pass) : Reductions{residual(pass), {}};
   }

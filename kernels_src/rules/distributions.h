@@ -9,6 +9,7 @@ namespace specdec {
 
 // `Passes` is the backend. It provides:
 //   start(pass), finish(pass)  a pass and its result; on a GPU, work between the two is free
+//   as_compiled(row)           the same row, with constants for what the backend was compiled for
 //   Lanes                      what the walk runs on
 //   kTakesQ, kTakesFixed       whether calls may come with q, and without
 //   kTakesTrees, kTakesChains  likewise
@@ -48,8 +49,8 @@ class Distributions {
     passes_.start(row_stats_of(node, tree_.first_child(node)));
   }
 
-  // Completes the pass that `ask_for` started.
-  SPECDEC_INLINE OpenedNode open(int node) {
+  // Completes the pass that `ask_for` started, and stores what it found in the node.
+  SPECDEC_INLINE void open(int node) {
     const int child = tree_.first_child(node);
     const Pass pass = row_stats_of(node, child);
     uint32_t p_bits = 0, q_bits = 0;
@@ -61,7 +62,7 @@ class Distributions {
     }
     const auto [p, q] = passes_.finish(pass);
     last_opened_ = node;
-    if (!is_finite(p.max)) return {kBadTarget, 0};
+    if (!is_finite(p.max)) return Lanes::store(tree_.nodes[node].opened, {kBadTarget, 0});
 
     OpenedNode opened{
         0, p.token, p.max, p.mass, q.max, q.mass, 0, 0, coin, p.mass, Cutoff::at(-INFINITY)};
@@ -72,12 +73,12 @@ class Distributions {
       opened.first_p = p_of(opened, token, p_logit);
       opened.first_q = q_of(opened, pass.q.row.decode(q_bits));
     }
+    Lanes::store(tree_.nodes[node].opened, opened);
     if constexpr (kFilters) {
       if (request_.scale > 0.f && request_.filters.any()) {
-        filter(pass, {token, pass.with_q ? p_logit : pass.p.logit(token)}, opened);
+        filter(node, child, {token, pass.with_q ? p_logit : pass.p.logit(token)});
       }
     }
-    return opened;
   }
 
   SPECDEC_INLINE Chance<float> chance(int node, int child) const {
@@ -169,10 +170,10 @@ class Distributions {
     pass.kind = kind;
     pass.cutoff = Cutoff::at(-INFINITY);
     pass.noise = noise(Purpose::kRedraw, node);
-    pass.p.row = batch_.target.at(request_.index, row);
+    pass.p.row = Passes::as_compiled(batch_.target.at(request_.index, row));
     pass.p.scale = request_.scale;
     if (Passes::kTakesQ) {
-      pass.q.row = batch_.draft.at(request_.span.slot, node);
+      pass.q.row = Passes::as_compiled(batch_.draft.at(request_.span.slot, node));
       pass.q.scale = request_.draft_scale;
       if (Passes::kMapsVocabulary) pass.q.vocabulary_map = batch_.vocabulary_map;
     }
@@ -209,15 +210,18 @@ class Distributions {
   }
 
   // `candidate` is the first child's token, or else the one drawn from the unfiltered row.
-  SPECDEC_INLINE void filter(const Pass& stats, Candidate candidate, OpenedNode& opened) {
+  SPECDEC_INLINE void filter(int node, int child, Candidate candidate) {
+    OpenedNode& opened = tree_.nodes[node].opened;
+    const auto stats = [&] { return row_stats_of(node, child); };
     // Filtering only raises a kept token's probability, so a draft that passes without the filters
     // also passes with them, and its exact probability is not needed.
     const bool passes =
         rule() == Rule::kToken && drafting() != Drafting::kMixed && opened.plainly_passes();
-    const bool needs_cut = (stats.with_q || rule() == Rule::kTypical) && !passes;
-    NodeFilter<Passes> filter(passes_, stats, request_.filters, opened, candidate);
-    if (filter.apply(needs_cut) && stats.with_q)
-      opened.first_p = p_of(opened, candidate.token, candidate.logit);
+    const bool needs_cut = (stats().with_q || rule() == Rule::kTypical) && !passes;
+    NodeFilter filter(passes_, stats, request_.filters, request_.scale, opened, candidate);
+    if (filter.apply(needs_cut) && stats().with_q)
+      Lanes::store(opened.first_p,
+                   p_of(opened, filter.candidate().token, filter.candidate().logit));
   }
 
   const Batch& batch_;

@@ -118,6 +118,11 @@ class Walk {
     return tree_.is_chain && rule_ == Rule::kToken;
   }
 
+  // Whether the walk will ask for no residual, as under the match rule.
+  SPECDEC_INLINE bool needs_only_open_nodes() const {
+    return drafting_ == Drafting::kFixed && !explores(rule_);
+  }
+
   // If `can_leap`, passes the open nodes at which a draft stands, without reading any row. It stops
   // at a node that is not open, or else at the one where `advance` will end.
   SPECDEC_INLINE void leap() {
@@ -144,12 +149,13 @@ class Walk {
   // Returning instead of opening nodes itself leaves the kernel one copy of the row passes.
   SPECDEC_INLINE bool advance(Distributions& dists) {
     const OpenedNode& opened = tree_.nodes[node].opened;
+    if (needs_only_open_nodes()) {
+      if (const int child = matched_child(); child != kNone) return descend(child, 1);
+      status = opened.status;
+      return end(opened.token);
+    }
     status |= opened.status;
-    if (drafting_ != Drafting::kFixed) return search(dists, opened);
-    if (explores(rule_)) return explore(dists, opened);
-
-    const int child = matched_child();
-    return child == kNone ? end(opened.token) : descend(child, 1);
+    return drafting_ == Drafting::kFixed ? explore(dists, opened) : search(dists, opened);
   }
 
  private:
@@ -332,7 +338,8 @@ class Walk {
   SPECDEC_INLINE bool descend(int child, Real weight) {
     node = child;
     weight_ = weight;
-    mark(++depth, child);
+    depth = tree_.is_chain ? child : depth + 1;
+    mark(depth, child);
     return true;
   }
 

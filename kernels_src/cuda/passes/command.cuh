@@ -11,17 +11,20 @@
 
 namespace specdec::cuda {
 
-// A `Pass` without what is the same for the whole launch.
-struct alignas(16) Command {
-  const char* p;
-  float p_scale;
+// What a reader needs first of a command, and gets in one load.
+struct alignas(16) Brief {
   Pass::Kind kind;
   bool with_q, draws, argmax;
-
-  int round;                // of the exchange
   uint8_t team_size, rank;  // 1 and 0 while the block works alone
   bool is_preloaded;        // the readers already hold their first tile of p
   uint8_t rows_ahead;       // if not 0, the row that many further on is likely to be read next
+  float p_scale;
+  int round;  // of the exchange
+};
+
+// A `Pass` without what is the same for the whole launch.
+struct Command : Brief {
+  const char* p;
   const uint32_t* allowed;
   Noise noise;
 

@@ -33,7 +33,7 @@ class Histogram {
   // has several blocks, whose number is a power of two: each block sums some bins for all.
   template <class Exchange>
   SPECDEC_INLINE void total(const Pass& pass, Exchange& exchange, Team team, int& round) {
-    const int lane = pinned_here(lane_id());
+    const int lane = lane_here();
     team.size = pinned_here(team.size), team.rank = pinned_here(team.rank);
     const Amount* sums = totals_;
     if (team.size == 1) {
@@ -42,7 +42,7 @@ class Histogram {
       __syncwarp();
     } else {
       const int bits = __ffs(team.size) - 1, share = kCount >> bits;
-#pragma unroll
+#pragma unroll 4
       for (int i = 0; i < kEach; ++i) {
         const int bin = i * kLanes + lane;
         exchange.send(team, round, bin >> (8 - bits), team.rank * share + (bin & share - 1),

@@ -17,6 +17,8 @@ class Leader : public Traits {
   SPECDEC_INLINE Leader(const Batch& batch, SharedStorage<kFilters>& shared)
       : shared_(shared), size_(pass_size<Traits>(batch)) {}
 
+  SPECDEC_INLINE static Row as_compiled(const Row& row) { return Tile::as_compiled(row); }
+
   // A block that works alone reads whole rows by itself, and gets the same bits as its team would.
   SPECDEC_INLINE void work_alone(bool alone) { is_alone_ = alone; }
 
@@ -39,7 +41,7 @@ class Leader : public Traits {
     float stripe_boosts[4] = {}, token_boost = 0.f;
     if (pass.draws) {
       const Noise noise = last_noise();
-      const int lane = pinned_here(lane_id());
+      const int lane = lane_here();
       noise.stripe_boosts(lane, stripe_boosts);
       token_boost = noise.token_boost(lane);
     }
@@ -52,17 +54,18 @@ class Leader : public Traits {
     const auto draw = [&](const auto& table) -> Reductions {
       const int won = table.race(scale, stripe_boosts);
       const Entrant first = entrant_at(pass, won, 0);
-      const float mass = table.mass(scale);
+      const float mass = uniform(table.mass(scale));
       return {{table.max(), mass, race_tokens(pass, table.max(), won, first, token_boost, false)},
               {}};
     };
-    if (pass.kind == Pass::kResidual) return draw(Table<kStripes, false>(summaries_, stripes));
+    if (pass.kind == Pass::kResidual) return draw(HeldTable<false>(summaries_, stripes));
 
-    const Table<kStripes> p(summaries_, stripes);
-    if (pass.argmax) return {{p.max(), scale > 0.f ? p.mass(scale) : 1.f, p.argmax()}, {}};
+    const HeldTable<true> p(summaries_, stripes);
+    if (pass.argmax) return {{p.max(), scale > 0.f ? uniform(p.mass(scale)) : 1.f, p.argmax()}, {}};
     if (!two) return draw(p);
-    const Table<kStripes> q(summaries_ + kStripes, stripes);
-    return {{p.max(), p.mass(scale), kNone}, {q.max(), q.mass(pass.q.scale), kNone}};
+    const HeldTable<true> q(summaries_ + kStripes, stripes);
+    return {{p.max(), uniform(p.mass(scale)), kNone},
+            {q.max(), uniform(q.mass(pass.q.scale)), kNone}};
   }
 
   SPECDEC_INLINE void histogram(const Pass& pass) {
@@ -76,32 +79,34 @@ class Leader : public Traits {
   SPECDEC_INLINE void keep_stripe_stats(const Pass& stats, float max) {
 #pragma unroll
     for (int i = 0; i < kStripes / kLanes; ++i) {
-      const int stripe = i * kLanes + lane_id();
+      const int stripe = i * kLanes + lane_here();
       const Summary s =
           stripe < stripe_count(size_) ? summaries_[stripe] : Summary{-INFINITY, 0.f, 0, -INFINITY};
       const float scale = stats.p.scale, mass = s.mass * weight(s.max, max, scale);
       shared_.stripe_stats[stripe] = {StripeStats::of(s.max, s.second, mass, max, scale), mass,
                                       s.index};
     }
+    __syncwarp();
   }
 
   template <class Value>
   SPECDEC_INLINE auto sum_stripes(Value value) const {
     const auto own = [&](int i) {
-      return value(shared_.stripe_stats[i * kLanes + lane_id()].stripe);
+      return value(shared_.stripe_stats[i * kLanes + lane_here()].stripe);
     };
-    return warp_sum((own(0) + own(1)) + (own(2) + own(3)));
+    const auto sum = warp_sum((own(0) + own(1)) + (own(2) + own(3)));
+    return std::is_integral_v<decltype(sum)> ? sum : uniform(sum);
   }
 
   SPECDEC_INLINE int backup_draw(const Pass& stats, float max, float dropped) const {
     const Noise noise = last_noise().backup();
     float boosts[4];
-    const int lane = pinned_here(lane_id());
+    const int lane = lane_here();
     noise.stripe_boosts(lane, boosts);
     ArgMax fastest;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const auto& entry = shared_.stripe_stats[i * kLanes + lane_id()];
+      const auto& entry = shared_.stripe_stats[i * kLanes + lane_here()];
       fastest.enter(Winners::backup(entry.winners),
                     entry.stripe.max > dropped ? entry.mass * boosts[i] : 0.f);
     }
@@ -116,6 +121,9 @@ class Leader : public Traits {
   }
 
  private:
+  template <bool kScaled>
+  using HeldTable = Table<kStripes, kScaled, true>;
+
   // Read back from the command, or the compiler would work on it early, and hold that in registers.
   SPECDEC_INLINE Noise last_noise() const { return shared_.commands[~turn_ & 1].noise; }
 
@@ -131,7 +139,8 @@ class Leader : public Traits {
     command.with_q = pass.with_q, command.draws = pass.draws, command.argmax = pass.argmax;
     command.round = round(), command.team_size = team().size, command.rank = team().rank;
     command.is_preloaded = turn_ == 0, command.rows_ahead = pass.argmax ? rows_ahead_ : 0;
-    command.allowed = p.allowed, command.noise = pass.noise;
+    command.allowed = p.allowed;
+    if (pass.kind != Pass::kHistogram) command.noise = pass.noise;
     if (kWithQ) command.q = q.row.data, command.q_scale = q.scale;
     if (Traits::kSkipsSiblings) command.without = pass.without;
     if (pass.kind == Pass::kRowStats) return;
@@ -150,7 +159,8 @@ class Leader : public Traits {
       if (pass.has_stripe_stats && pass.cutoff.logit > -INFINITY) {
 #pragma unroll
         for (int i = 0; i < 4; ++i)
-          matters[i] = shared_.stripe_stats[i * kLanes + lane_id()].stripe.max >= pass.cutoff.logit;
+          matters[i] =
+              shared_.stripe_stats[i * kLanes + lane_here()].stripe.max >= pass.cutoff.logit;
       }
     }
     // A row of q that numbers its tokens differently has other tokens in its stripes.
@@ -169,10 +179,10 @@ class Leader : public Traits {
   SPECDEC_INLINE void find_possible_winners(const Pass& pass, bool (&may_win)[4]) const {
     constexpr float kMargin = 1.001f, kLeastReliable = 1e-20f;  // these outweigh rounding
     float boosts[4], fastest[4], assured = 0.f;
-    pass.noise.stripe_boosts(pinned_here(lane_id()), boosts);
+    pass.noise.stripe_boosts(lane_here(), boosts);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int stripe = i * kLanes + lane_id();
+      const int stripe = i * kLanes + lane_here();
       const auto mass_of = [&](const ScaledRow& row, const Summary& s) {
         return stripe < stripe_count(size_)
                    ? s.mass * weight(s.max, row.max, row.scale) * row.factor
@@ -199,7 +209,7 @@ class Leader : public Traits {
   }
 
   SPECDEC_INLINE static Entrant entrant_at(const Pass& pass, int won, int turn) {
-    const int token = won < 0 ? kNone : token_at(tile_of(won, turn), won & kLanes - 1, lane_id());
+    const int token = won < 0 ? kNone : token_at(tile_of(won, turn), won & kLanes - 1, lane_here());
     const bool with_q = kWithQ && pass.kind == Pass::kResidual;
     return {token, pass.p.load(token), with_q ? pass.q.load(pass.with_q ? token : kNone) : 0};
   }
@@ -215,13 +225,13 @@ class Leader : public Traits {
                                                      : weight(p, max, pass.p.scale);
       const bool barred =
           Traits::kSkipsSiblings &&
-          !(places_without(pass.without, tile_of(won, turn - 1), won & kLanes - 1) >> lane_id() &
+          !(places_without(pass.without, tile_of(won, turn - 1), won & kLanes - 1) >> lane_here() &
             1);
       fastest.enter(entrant.token, barred ? 0.f : own * boost);
       if (turn * kStripes * kTileSize >= size_) return fastest.warp_winner();
       entrant = entrant_at(pass, won, turn);
-      boost =
-          (backup ? last_noise().backup() : last_noise()).token_boost(turn * kLaneSize + lane_id());
+      boost = (backup ? last_noise().backup() : last_noise())
+                  .token_boost(turn * kLaneSize + lane_here());
     }
   }
 

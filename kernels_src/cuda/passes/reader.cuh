@@ -28,9 +28,10 @@ class Reader {
     if (first.p) start_reading(first, tile, mask);
     for (;; ++turn_) {
       block_sync();
-      const Pass::Kind kind = command().kind;
+      const Brief brief = bit_cast<Brief>(*reinterpret_cast<const uint4*>(&command()));
+      const Pass::Kind kind = brief.kind;
       if (kind == Pass::kEnd) return;
-      join(team());
+      join({brief.team_size, brief.rank});
       if (first_stripe_ >= stripe_count(size())) {
         // There are more warps than stripes.
       } else if ((kWithQ || kFilters) && kind == Pass::kResidual) {
@@ -38,11 +39,11 @@ class Reader {
       } else if (kFilters && kind == Pass::kHistogram) {
         histogram();
       } else {
-        if (!command().is_preloaded) start_reading(rows_of_command(), tile, mask);
-        row_stats(tile, mask);
+        if (!brief.is_preloaded) start_reading(rows_of_command(), tile, mask);
+        row_stats(brief, tile, mask);
       }
       tile = {}, mask = 0;
-      if (kFilters && kind == Pass::kHistogram) {
+      if (kFilters && command().kind == Pass::kHistogram) {
         block_sync();
       } else {
         shared_.exchange.leave(team());
@@ -79,7 +80,7 @@ class Reader {
 
   SPECDEC_INLINE static Row at(Row row, const char* data) {
     row.data = data;
-    return row;
+    return Tile::as_compiled(row);
   }
 
   SPECDEC_INLINE Row p_at(const char* data) const { return at(batch_.target.first, data); }
@@ -99,9 +100,10 @@ class Reader {
     return {c.p, kWithQ && c.with_q ? c.q : nullptr, reinterpret_cast<const char*>(c.allowed)};
   }
 
-  // The tile's 32 words of the bitmask, one to a lane.
+  // The tile's 32 words of the bitmask. Each four lanes get the four words that hold their runs.
   SPECDEC_INLINE uint32_t load_mask(const void* allowed, int tile) const {
-    const int word = tile * kLanes + lane_id();
+    const uint32_t lane = lane_here();
+    const int word = tile * kLanes + lane % 4 * 8 + lane / 4;
     return word * 32 < batch_.target.first.size
                ? __ldcg(static_cast<const uint32_t*>(allowed) + word)
                : 0;
@@ -125,15 +127,15 @@ class Reader {
   }
 
   // `tile` and `mask` hold those of the first tile.
-  SPECDEC_INLINE void row_stats(Tile& tile, uint32_t mask) {
-    const bool with_q = kWithQ && command().with_q, argmax = command().argmax;
+  SPECDEC_INLINE void row_stats(const Brief& brief, Tile& tile, uint32_t mask) {
+    const bool with_q = kWithQ && brief.with_q, argmax = brief.argmax;
     const char *p = command().p, *q = kWithQ ? command().q : nullptr;
     const auto row_of = [&](Cursor c) { return kWithQ && c.in_q ? q_at(q) : p_at(p); };
-    const float p_scale = command().p_scale;
+    const float p_scale = brief.p_scale;
     Boosts boosts{};
-    if (command().draws) {
-      boosts = {command().noise.lane_boost(lane_id()),
-                kFilters ? command().noise.backup().lane_boost(lane_id()) : 0.f};
+    if (brief.draws) {
+      boosts = {command().noise.lane_boost(lane_here()),
+                kFilters ? command().noise.backup().lane_boost(lane_here()) : 0.f};
     }
     Summary share{};
     for (Cursor here{first_stripe_, 0};;) {
@@ -204,7 +206,7 @@ class Reader {
         }
       }
       const uint32_t mask = is_masked() ? load_mask(o.allowed, tile) : 0;
-      if (boost == 0.f) boost = o.noise.lane_boost(lane_id());
+      if (boost == 0.f) boost = o.noise.lane_boost(lane_here());
       p_part.settle(p.row, tile);
       if (is_masked()) p_part.keep(places_allowed(mask) >> first);
       if (kFilters && o.cutoff.last_tie < (tile + 1) * kTileSize)
@@ -254,7 +256,8 @@ class Reader {
             fold_values<kLaneSize>([&](int i) { return tile[i] >= cutoff ? 1u << i : 0; },
                                    [](uint32_t a, uint32_t b) { return a | b; });
 #pragma unroll 1
-        while (places) {
+        for (int most = __reduce_max_sync(kAllLanes, __popc(places)); most > 0; --most) {
+          if (!places) continue;
           const int place = 31 - __clz(places);
           places ^= 1u << place;
           const float logit = tile.at(place);
@@ -282,14 +285,12 @@ class Reader {
                                whole);
   }
 
-  // A bit for each of this lane's places, from the warp's words of a bitmask. A run is one byte.
-  SPECDEC_INLINE static uint32_t places_allowed(uint32_t own_word) {
-    const auto word_of = [&](int run) {
-      return __shfl_sync(kAllLanes, own_word, run * 8 + lane_id() / 4);
-    };
-    const uint32_t own_bytes = 0x40 + lane_id() % 4 * 0x11;
-    return __byte_perm(__byte_perm(word_of(0), word_of(1), own_bytes),
-                       __byte_perm(word_of(2), word_of(3), own_bytes), 0x5410);
+  // A bit for each of this lane's places. A run is one byte of the bitmask, so each four lanes
+  // transpose the bytes of the words that `load_mask` gave them.
+  SPECDEC_INLINE static uint32_t places_allowed(uint32_t word) {
+    const int lane = lane_here();
+    word = __byte_perm(word, __shfl_xor_sync(kAllLanes, word, 1), lane & 1 ? 0x3715 : 0x6240);
+    return __byte_perm(word, __shfl_xor_sync(kAllLanes, word, 2), lane & 2 ? 0x3276 : 0x5410);
   }
 
   // Clears the places of the tied tokens that a cutoff drops. `first_token` is that of place 0.

@@ -59,14 +59,18 @@ SPECDEC_INLINE Summary across_lanes(const Summary& share, bool weighs, bool argm
 }
 
 // A warp's view of a table of summaries. Lane l looks after stripes l, l + 32 and so on.
-// Unless `kScaled`, all their maxima are known to be 0.
-template <int kCount, bool kScaled = true>
+// Unless `kScaled`, all their maxima are known to be 0. With `kHolds`, it reads the table only
+// once, into registers.
+template <int kCount, bool kScaled = true, bool kHolds = false>
 class Table {
  public:
   static constexpr int kEach = kCount / kLanes;
 
   SPECDEC_INLINE Table(const Summary* summaries, int count)
-      : own_(summaries + lane_id()), left_(count - lane_id()) {
+      : Table(summaries, count, kHolds ? lane_here() : lane_id()) {
+#pragma unroll
+    for (int i = 0; kHolds && i < kEach; ++i)
+      held_[i] = i * kLanes < left_ ? own_[i * kLanes] : Summary{-INFINITY, 0.f, INT32_MAX};
     max_ = kScaled ? warp_max(max_values<kEach>([&](int i) { return part(i).max; })) : 0.f;
   }
 
@@ -97,7 +101,11 @@ class Table {
   }
 
  private:
+  SPECDEC_INLINE Table(const Summary* summaries, int count, int lane)
+      : own_(summaries + lane), left_(count - lane) {}
+
   SPECDEC_INLINE Summary part(int i) const {
+    if (kHolds) return held_[i];
     const Summary& stored = own_[i * kLanes];
     const bool exists = i * kLanes < left_;
     return {exists ? stored.max : -INFINITY, exists ? stored.mass : 0.f,
@@ -110,6 +118,7 @@ class Table {
 
   const Summary* own_;
   int left_;
+  Summary held_[kEach];
   float max_;
 };
 

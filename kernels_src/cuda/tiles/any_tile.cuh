@@ -13,6 +13,8 @@ class AnyTile {
   using Half = AnyTile<kRun, kLaneSize / 2>;
   static constexpr int kCount = kPlaces;
 
+  SPECDEC_INLINE static Row as_compiled(const Row& row) { return row; }
+
   SPECDEC_INLINE void load(const Row& row, int tile, int first_place = 0) {
     const bool inside = (tile + 1) * kTileSize <= row.size, dense = row.step == row.width();
     const uint32_t address = reinterpret_cast<uintptr_t>(row.data);

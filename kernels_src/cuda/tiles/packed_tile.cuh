@@ -1,4 +1,5 @@
 // A lane's share of a tile, in registers. This kind and that of cuda/tiles/any_tile.cuh agree on:
+//   as_compiled(row)              the same row, with constants for what this kind of tile fixes
 //   load(row, tile, first_place)  starts the loads of kCount places, without waiting for them
 //   settle(row, tile)             comes before any use
 //   keep(places)                  makes the places without a bit impossible
@@ -117,6 +118,10 @@ class PackedTile {
   using Half =
       PackedTile<kDtype, kRagged, kRun, kTwoFit ? kLaneSize : kLaneSize / 2>;  // what fits twice
   static constexpr int kCount = kPlaces;
+
+  SPECDEC_INLINE static Row as_compiled(const Row& row) {
+    return {row.data, width_of(kDtype), row.size, kDtype, false};
+  }
 
   SPECDEC_INLINE void load(Row row, int tile, int first_place = 0) {
     if constexpr (kRagged) {

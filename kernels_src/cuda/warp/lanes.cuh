@@ -16,8 +16,19 @@ SPECDEC_INLINE int pinned_here(int value) {
   return same;
 }
 
+// For code that runs once or twice, inside a long loop.
+SPECDEC_INLINE int lane_here() { return pinned_here(lane_id()); }
+
 // The broadcast tells the compiler that the value is the same in all lanes.
 SPECDEC_INLINE int warp_id() { return __shfl_sync(kAllLanes, threadIdx.x / kLanes, 0); }
+
+// The same for any value. A branch on one that might differ between lanes costs the code under it
+// the uniform registers, and a test for divergence at each of its shuffles.
+SPECDEC_INLINE float uniform(float value) {
+  return __uint_as_float(__reduce_or_sync(kAllLanes, __float_as_uint(value)));
+}
+
+SPECDEC_INLINE int uniform(int value) { return __reduce_or_sync(kAllLanes, value); }
 
 // The NaN of `max_or_nan` counts as the largest.
 SPECDEC_INLINE float warp_max(float value) {
@@ -66,7 +77,7 @@ struct WarpLanes {
   SPECDEC_INLINE static int first(int begin, int end, Test test) {
 #pragma unroll 1
     for (; begin < end; begin += kLanes) {
-      const int i = begin + lane_id();
+      const int i = begin + lane_here();
       const uint32_t passed = __ballot_sync(kAllLanes, i < end && test(i));
       if (passed) return begin + __ffs(passed) - 1;
     }
@@ -75,8 +86,9 @@ struct WarpLanes {
 
   template <class Action>
   SPECDEC_INLINE static void each(int count, Action action) {
+    // There is seldom a second turn, so nothing is gained by preparing for one.
 #pragma unroll 1
-    for (int i = lane_id(); i < count; i += kLanes) action(i);
+    for (int i = lane_id(); i < count; i += kLanes) action(pinned_here(i));
     __syncwarp();
   }
 

@@ -25,7 +25,7 @@ class Workspace {
 
   // The request's nodes are in `scratch`.
   template <class Args>
-  void verify(const Args& args, const Request& request) {
+  void verify(const Args& args, Request request) {
     Verifier<Passes> verifier(args, request, passes, scratch);
     const auto open = [&](int node) {
       if (!scratch.nodes[node].opened.is_open()) verifier.ask_for(node), verifier.open(node);

@@ -7,7 +7,7 @@
 // flight, and no row is begun once its request is known to have ended.
 //
 // Under a rule that cannot leap (see rules/walk.h), the first team collects the whole first window,
-// and then walks by itself.
+// and then walks by itself. A crew of one team does so under any rule.
 //
 // CUDA does not promise that the teams run at the same time. So a block polls only for so long, and
 // then opens the missing node alone, which gives the same bits.
@@ -19,7 +19,9 @@ namespace specdec::cuda {
 
 // A leader keeps this in shared memory, as it has no registers to spare.
 struct CrewState {
-  uint64_t tag;  // of this run's messages
+  uint64_t tag;        // of this run's messages
+  uint32_t first_box;  // numbers the request's root within the batch
+  int member;          // numbers this team within its crew
   int polls_left;
   int window_size;
   int window[kMaxCrew];  // in rising order
@@ -36,55 +38,72 @@ struct Assignment {
 template <int kWords>
 class Crew {
  public:
-  // `first_box` numbers the request's root within the batch, and `member` this team within its
-  // crew.
-  SPECDEC_INLINE Crew(const Plan& plan, CrewState& state, uint32_t first_box, int member)
-      : plan_(plan), state_(state), first_box_(first_box), member_(member) {}
-
-  SPECDEC_INLINE void assemble(uint64_t ticket) {
-    if (plan_.teams > 1) mailbox(member_).prefetch();
-    state_.window[lane_id()] = lane_id();
+  SPECDEC_INLINE Crew(const Plan& plan, CrewState& state, uint32_t first_box, int member,
+                      uint64_t ticket)
+      : plan_(plan), state_(state) {
+    const int lane = lane_here();
+    state_.window[lane] = lane;
     if (lane_id() == 0) {
       state_.tag = tag_of(plan_.lease, ticket);
       state_.polls_left = plan_.lease.polls, state_.window_size = plan_.teams;
+      state_.first_box = first_box, state_.member = member;
     }
     __syncwarp();
+    if (plan_.teams > 1) mailbox(state_.member).prefetch();
+  }
+
+  SPECDEC_INLINE Assignment first() const {
+    return {plan_.teams > 1 ? Assignment::kOpenWithTeam : Assignment::kFinish, state_.member};
   }
 
   SPECDEC_INLINE int last_of_window() const { return state_.window[state_.window_size - 1]; }
 
   SPECDEC_INLINE void post(int node, const OpenedNode& opened) const {
-    if (plan_.teams > 1) mailbox(node).post(state_.tag, opened);
+    mailbox(node).post(state_.tag, opened);
   }
 
   // Once the last assignment has been carried out.
   template <class Verifier>
   SPECDEC_INLINE Assignment next(Verifier& verifier) {
     const auto& tree = verifier.tree();
-    if (!verifier.can_leap() && member_ > 0) return {Assignment::kLeave};
+    if (!verifier.can_leap() && state_.member > 0) return {Assignment::kLeave};
     const int last = last_of_window();
-    const int watched = lane_id() < state_.window_size ? state_.window[lane_id()] : kNone;
-    for (int polls = state_.polls_left;; --polls) {
+    // With no pass to come, only the block that may write the outputs has to stay.
+    if (Team().rank > 0 && verifier.needs_only_open_nodes() && last + 1 >= tree.size)
+      return {Assignment::kLeave};
+    const int lane = lane_here();
+    const int watched = lane < state_.window_size ? state_.window[lane] : kNone;
+    for (int polls = state_.polls_left;;) {
       const int missing = verifier.can_leap() ? leap(verifier) : first_missing(tree, last);
       if (missing == kNone) {
-        return {verifier.node() == state_.window[member_] ? Assignment::kFinish
-                                                          : Assignment::kLeave};
+        return {verifier.node() == own_node() ? Assignment::kFinish : Assignment::kLeave};
       }
       if (missing > last) return move_window(tree, missing);
       if (polls == 0) {
         WarpLanes::store(state_.polls_left, 1);  // the others are late, so it waits no more
         return {Assignment::kOpenAlone, missing};
       }
-      __syncwarp();
-      if (watched != kNone && !tree.nodes[watched].opened.is_open())
-        mailbox(watched).poll(state_.tag, tree.nodes[watched].opened);
-      __syncwarp();
+      polls = await_news(tree, watched, polls);
     }
   }
 
  private:
+  SPECDEC_INLINE int own_node() const { return state_.window[state_.member]; }
+
   SPECDEC_INLINE Mailbox<kWords>& mailbox(int node) const {
-    return Mailbox<kWords>::of(plan_.lease, first_box_ + node);
+    return Mailbox<kWords>::of(plan_.lease, state_.first_box + node);
+  }
+
+  // Until some lane has received the node that it watches. Returns the polls that are left.
+  SPECDEC_INLINE int await_news(const Tree<WarpLanes>& tree, int watched, int polls) const {
+    const bool waits = watched != kNone && !tree.nodes[watched].opened.is_open();
+    const uint64_t tag = state_.tag;
+    __syncwarp();
+    for (;;) {
+      const bool has_news = waits && mailbox(watched).poll(tag, tree.nodes[watched].opened);
+      __syncwarp();
+      if (__any_sync(kAllLanes, has_news) | (--polls == 0)) return polls;
+    }
   }
 
   // Returns the node that the walk has to wait for, or kNone if it has come to its last.
@@ -104,24 +123,21 @@ class Crew {
     __syncwarp();
 #pragma unroll 1
     for (int first = top; first < tree.size && size < plan_.teams; first += kLanes) {
-      const int node = first + lane_id();
-      const bool belongs =
-          tree.is_used(node) && (plan_.teams > 1 ? tree.is_under(node, top) : node == top);
+      const int node = first + lane_here();
+      const bool belongs = tree.is_used(node) && tree.is_under(node, top);
       const uint32_t lanes = __ballot_sync(kAllLanes, belongs);
-      const int place = size + __popc(lanes & (1u << lane_id()) - 1);
+      const int place = size + __popc(lanes & (1u << lane_here()) - 1);
       if (belongs && place < plan_.teams) state_.window[place] = node;
       size += __popc(lanes);
     }
     WarpLanes::store(state_.window_size, min(size, plan_.teams));
-    if (member_ >= size) return {Assignment::kLeave};  // later windows are no larger
-    if (plan_.teams > 1) mailbox(state_.window[member_]).prefetch();
-    return {Assignment::kOpenWithTeam, state_.window[member_]};
+    if (state_.member >= size) return {Assignment::kLeave};  // later windows are no larger
+    mailbox(own_node()).prefetch();
+    return {Assignment::kOpenWithTeam, own_node()};
   }
 
   const Plan& plan_;
   CrewState& state_;
-  const uint32_t first_box_;
-  const int member_;
 };
 
 }  // namespace specdec::cuda

@@ -19,13 +19,15 @@ namespace specdec::cuda {
 using OwnTraits = Traits<SPECDEC_VARIANT / kPackings>;
 using OwnTile = TileFor<Packing(SPECDEC_VARIANT % kPackings)>;
 
-// More warps keep memory busier, so these are the fewest with which no kernel for chains spills.
+// More warps keep memory busier, so these are the fewest with which no kernel for chains spills. A
+// processor holds four blocks of nine warps at 56 registers, three at up to 72, and then two.
 SPECDEC_ANYWHERE constexpr int registers() {
-  constexpr bool kIsLeanest = OwnTile::kTwoFit && OwnTile::kIsAligned;
-  if (OwnTraits::kFilters) return OwnTraits::kTakesQ ? 128 : OwnTile::kIsAligned ? 96 : 104;
-  if (OwnTraits::kRule == Rule::kBlock) return kIsLeanest ? 72 : 96;
-  if (OwnTraits::kTakesQ) return OwnTile::kAnyRow ? 80 : 72;
-  return OwnTraits::kTakesTrees || OwnTile::kAnyRow ? 64 : 56;
+  if (OwnTile::kAnyRow) return OwnTraits::kFilters || OwnTraits::kTakesQ ? 96 : 56;
+  if (OwnTraits::kFilters) {
+    const bool is_widest = !OwnTile::kTwoFit && OwnTraits::kRule == Rule::kBlock;
+    return OwnTile::kIsAligned && !is_widest ? 72 : 80;
+  }
+  return OwnTile::kIsAligned && (OwnTile::kTwoFit || !OwnTraits::kTakesQ) ? 56 : 64;
 }
 
 // How much of an opened node the other teams need.
@@ -36,10 +38,11 @@ constexpr int kMessageWords =
                          : OpenedNode::kFixedWords;
 
 using OwnLeader = Leader<OwnTile, OwnTraits>;
+using OwnVerifier = Verifier<OwnLeader>;
 
 // How many rows after `node` lies the one that its team is likely to open next, or 0.
 SPECDEC_INLINE int likely_step(const Tree<WarpLanes>& tree, int node, int teams) {
-  if (tree.is_chain) return tree.is_used(node + teams) ? teams : 0;
+  if (tree.is_chain) return node + teams < tree.size ? teams : 0;
   const int child = teams == 1 ? tree.first_child(node) : kNone;
   return child != kNone && child - node <= UINT8_MAX ? child - node : 0;
 }
@@ -54,39 +57,47 @@ SPECDEC_INLINE void prefetch_draft_logits(const Batch& batch, const Request& req
   asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
 }
 
+SPECDEC_INLINE void ask_for(OwnVerifier& verifier, OwnLeader& leader, int node, int teams) {
+  leader.expect_rows_ahead(likely_step(verifier.tree(), node, teams));
+  verifier.ask_for(node);
+}
+
+// The readers are waiting for this, so it is made from a request that is still in registers.
+SPECDEC_INLINE void ask_for_first_node(const VerifyArgs& args, const Plan& plan, Request& request,
+                                       OwnLeader& leader, Node* nodes, int member) {
+  OwnVerifier verifier(args, request, leader, Scratch(nodes, args.nodes));
+  if (!verifier.tree().is_used(member)) return leader.discard_preloaded_tiles();
+  ask_for(verifier, leader, member, plan.teams);
+}
+
 // There is one call of `open` and one of `advance`, so that the kernel holds each pass only once.
 template <class Args>
-SPECDEC_INLINE void verify(const Args& args, const Plan& plan, const Request& request,
-                           OwnLeader& leader, Node* nodes, int member, uint64_t ticket) {
+SPECDEC_INLINE void verify(const Args& args, const Plan& plan, Request& request, OwnLeader& leader,
+                           Node* nodes, int member, uint64_t ticket) {
   __shared__ CrewState state;
-  Crew<kMessageWords> crew(plan, state, request.index * args.nodes, member);
-  Verifier<OwnLeader> verifier(args, request, leader, Scratch(nodes, args.nodes));
-  const auto ask_for = [&](int node) {
-    leader.expect_rows_ahead(likely_step(verifier.tree(), node, plan.teams));
-    verifier.ask_for(node);
-  };
-  if (!verifier.tree().is_used(member)) leader.discard_preloaded_tiles();
-  ask_for(member);
-  crew.assemble(ticket);
+  Crew<kMessageWords> crew(plan, state, request.index * args.nodes, member, ticket);
+  OwnVerifier verifier(args, request, leader, Scratch(nodes, args.nodes));
   verifier.check_drafts();
   if (args.wants_logprobs) prefetch_draft_logits(args, request, verifier.tree());
 
-  for (Assignment next{Assignment::kOpenWithTeam, member};; ask_for(next.node)) {
+  for (Assignment next = crew.first();; ask_for(verifier, leader, next.node, plan.teams)) {
     verifier.open(next.node);
     if (next.kind == Assignment::kOpenWithTeam && Team().rank == 0)
       crew.post(next.node, nodes[next.node].opened);
     if (next.kind != Assignment::kFinish) next = crew.next(verifier);
     leader.work_alone(next.kind == Assignment::kOpenAlone);
-    if (next.kind == Assignment::kLeave) return;
+    if (next.kind == Assignment::kLeave) return leader.dismiss_readers();
     if (next.kind != Assignment::kFinish) continue;
 
+    // A crew that leaps has gone as far as the walk does.
     bool goes_on;
     do {
-      goes_on = verifier.advance() && !verifier.can_leap();
-    } while (goes_on && verifier.node() <= crew.last_of_window());
+      goes_on = verifier.advance() && (plan.teams == 1 || !verifier.can_leap());
+    } while (goes_on && !verifier.can_leap() && verifier.node() <= crew.last_of_window());
     if (!goes_on) break;
     next.node = verifier.node();
   }
+  leader.dismiss_readers();
   if (Team().rank == 0) write_result(args, request, verifier);
 }
 
@@ -112,14 +123,18 @@ SPECDEC_INLINE void run_block(const Args& args, const Plan& plan) {
 
   const uint64_t ticket = draw_ticket(plan.lease);
   shared.clear();
-  WarpLanes::store(request, Inputs<OwnTraits, Args>::fetch(args, index, nodes));
+  Request fetched = Inputs<OwnTraits, Args>::fetch(args, index, nodes);
+  fetched.span.rows = uniform(fetched.span.rows);
   OwnLeader leader(args, shared);
   if constexpr (OwnTraits::kDrawsChildren) {
+    WarpLanes::store(request, fetched);
     draw_children(args, request, member, leader, nodes);
+    leader.dismiss_readers();
   } else {
+    ask_for_first_node(args, plan, fetched, leader, nodes, member);
+    WarpLanes::store(request, fetched);
     verify(args, plan, request, leader, nodes, member, ticket);
   }
-  leader.dismiss_readers();
 }
 
 }  // namespace specdec::cuda

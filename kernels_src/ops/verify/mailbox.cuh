@@ -18,22 +18,23 @@ class Mailbox {
 
   // By a whole warp, well before the message is due, so that delivery does not wait for memory.
   SPECDEC_INLINE void prefetch() const {
-    if (lane_id() < kCells) asm volatile("prefetch.global.L2 [%0];" ::"l"(address(lane_id())));
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(address(min(lane_here(), kCells - 1))));
   }
 
   // By a whole warp.
   SPECDEC_INLINE void post(uint64_t tag, const OpenedNode& opened) {
-    if (lane_id() >= kCells) return;
-    const uint32_t* words = reinterpret_cast<const uint32_t*>(&opened) + 2 * lane_id();
+    if (lane_here() >= kCells) return;
+    const uint32_t* words = reinterpret_cast<const uint32_t*>(&opened) + 2 * lane_here();
     asm volatile(
         "{ .reg .b128 cell; mov.b128 cell, {%1, %2};"
-        " st.relaxed.gpu.global.b128 [%0], cell; }" ::"l"(address(lane_id())),
+        " st.relaxed.gpu.global.b128 [%0], cell; }" ::"l"(address(lane_here())),
         "l"(uint64_t(words[1]) << 32 | words[0]), "l"(tag)
         : "memory");
   }
 
-  // By one lane. Looks once, and leaves `opened` as it is if the message has not come.
-  SPECDEC_INLINE void poll(uint64_t tag, OpenedNode& opened) const {
+  // By one lane. Looks once, and returns whether the message has come. If not, `opened` stays as it
+  // is.
+  SPECDEC_INLINE bool poll(uint64_t tag, OpenedNode& opened) const {
     Cell got[kCells];
 #pragma unroll
     for (int i = 0; i < kCells; ++i) {
@@ -47,11 +48,12 @@ class Mailbox {
     uint64_t differences = 0;
 #pragma unroll
     for (const Cell& cell : got) differences |= cell.tag ^ tag;
-    if (differences) return;
+    if (differences) return false;
 #pragma unroll
     for (int i = 0; i < 2 * kCells; ++i) {
       reinterpret_cast<uint32_t*>(&opened)[i] = uint32_t(got[i / 2].words >> i % 2 * 32);
     }
+    return true;
   }
 
  private:
@@ -80,7 +82,7 @@ SPECDEC_INLINE Mailbox<kWords>& Mailbox<kWords>::of(const MailboxLease& lease,
 // Once in each block, by warp 0. Lane 0 gets the ticket. A run's blocks together add exactly
 // one step to the counter, so in whatever order they come, they all find it within the same step.
 SPECDEC_INLINE uint64_t draw_ticket(const MailboxLease& lease) {
-  if (!lease.counter || lane_id() > 0) return lease.serial;
+  if (!lease.counter || lane_here() > 0) return lease.serial;
   // Were the address plainly the same in all lanes, the compiler would wait here for the result.
   return atomicAdd(&run_counters[lease.counter + threadIdx.x],
                    blockIdx.x ? 1 : kRunStep - (gridDim.x - 1));

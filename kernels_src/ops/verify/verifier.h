@@ -33,7 +33,7 @@ class Verifier {
   using Lanes = typename Passes::Lanes;
 
   // The nodes of `scratch` have been filled by `read_node`.
-  SPECDEC_INLINE Verifier(const VerifyArgs& args, const Request& request, Passes& passes,
+  SPECDEC_INLINE Verifier(const VerifyArgs& args, Request& request, Passes& passes,
                           const Scratch& scratch)
       : args_(args),
         request_(request),
@@ -47,6 +47,7 @@ class Verifier {
   // The node that has to be open before `advance`.
   SPECDEC_INLINE int node() const { return walk_.node; }
   SPECDEC_INLINE bool can_leap() const { return walk_.can_leap(); }
+  SPECDEC_INLINE bool needs_only_open_nodes() const { return walk_.needs_only_open_nodes(); }
   SPECDEC_INLINE void leap() { walk_.leap(); }
   SPECDEC_INLINE bool advance() { return walk_.advance(dists_); }
 
@@ -58,23 +59,23 @@ class Verifier {
   }
 
   SPECDEC_INLINE void open(int node) {
-    OpenedNode opened{};
-    if (tree_.is_used(node)) {
-      const bool is_finished =
-          finish_after(tree_.nodes[node].token, tree_.depth_of(node)) != kGoesOn;
-      opened = dists_.open(node);
-      if (is_finished) opened = {0, OpenedNode::kFinished};
-    }
-    Lanes::store(tree_.nodes[node].opened, opened);
+    OpenedNode& opened = tree_.nodes[node].opened;
+    if (!tree_.is_used(node)) return Lanes::store(opened, {});
+    const bool is_finished = finish_after(tree_.nodes[node].token, tree_.depth_of(node)) != kGoesOn;
+    dists_.open(node);
+    if (is_finished) Lanes::store(opened, {0, OpenedNode::kFinished});
   }
 
   // Flags bad drafts and parents. It is called once, at any time before `status`.
-  SPECDEC_INLINE void check_drafts() { tree_status_ = request_.budget > 0 ? check_tree() : 0; }
+  SPECDEC_INLINE void check_drafts() {
+    if (const int flags = request_.budget > 0 ? check_tree() : 0)
+      Lanes::store(request_.status, request_.status | flags);
+  }
 
   // These hold once the walk has ended.
 
   SPECDEC_INLINE int accepted() const { return walk_.depth; }
-  SPECDEC_INLINE int status() const { return request_.status | walk_.status | tree_status_; }
+  SPECDEC_INLINE int status() const { return request_.status | walk_.status; }
 
   SPECDEC_INLINE int emitted_token(int depth) const {
     return depth < walk_.depth       ? tree_.nodes[walk_.node_at(depth + 1)].token
@@ -84,27 +85,38 @@ class Verifier {
 
   SPECDEC_INLINE void write() const {
     const int64_t index = request_.index;
-    const int emitted = emitted_count();
-    const int last = emitted > walk_.depth ? walk_.token : tree_.nodes[walk_.node].token;
-    const Finish finish = finish_after(last, emitted);
     Lanes::each(args_.nodes, [&](int depth) {
-      const int token = emitted_token(depth);
-      args_.out_tokens.put(index, depth, token);
+      args_.out_tokens.put(index, depth, emitted_token(depth));
       if (!tree_.is_chain)
         args_.out_nodes.put(index, depth, depth <= walk_.depth ? walk_.node_at(depth) : -1);
-      if (args_.out_logprobs.data) {
-        args_.out_logprobs.put(
-            index, depth, token < 0 ? 0.f : dists_.log_probability(walk_.node_at(depth), token));
-      }
-      if (depth > 0) return;
+    });
+    Lanes::each(1, [&](int) {
       args_.out_accepted.put(index, 0, walk_.depth);
       args_.out_status.put(index, 0, status());
-      args_.out_emitted.put(index, 0, emitted);
-      args_.out_finish.put(index, 0, finish);
     });
+    if (args_.out_emitted.data || args_.out_finish.data) write_ending();
+    if (args_.out_logprobs.data) write_logprobs();
   }
 
  private:
+  SPECDEC_INLINE void write_ending() const {
+    const int emitted = emitted_count();
+    const int last = emitted > walk_.depth ? walk_.token : tree_.nodes[walk_.node].token;
+    const Finish finish = finish_after(last, emitted);
+    Lanes::each(1, [&](int) {
+      args_.out_emitted.put(request_.index, 0, emitted);
+      args_.out_finish.put(request_.index, 0, finish);
+    });
+  }
+
+  SPECDEC_INLINE void write_logprobs() const {
+    Lanes::each(args_.nodes, [&](int depth) {
+      const int token = emitted_token(depth);
+      const float value = token < 0 ? 0.f : dists_.log_probability(walk_.node_at(depth), token);
+      args_.out_logprobs.put(request_.index, depth, value);
+    });
+  }
+
   SPECDEC_INLINE int emitted_count() const {
     return walk_.depth + (walk_.token != OpenedNode::kFinished);
   }
@@ -134,11 +146,10 @@ class Verifier {
   }
 
   const VerifyArgs& args_;
-  const Request& request_;
+  Request& request_;
   const Tree<Lanes> tree_;
   Distributions<Passes> dists_;
   Walk<Lanes, Distributions<Passes>> walk_;
-  int tree_status_ = 0;
 };
 
 // An engine's layout overloads this for its own arguments.

@@ -40,18 +40,18 @@ template <class Passes>
 class FilterBounds {
  public:
   const Filters& filters;
-  const float max, mass;  // of the row
+  const float &max, &mass, &scale;  // of the row
 
-  SPECDEC_INLINE FilterBounds(Passes& passes, const Pass& stats, const Filters& filters, float max,
-                              float mass)
+  SPECDEC_INLINE FilterBounds(Passes& passes, const Filters& filters, const OpenedNode& opened,
+                              const float& scale, int size)
       : filters(filters),
-        max(max),
-        mass(mass),
+        max(opened.p_max),
+        mass(opened.p_mass),
+        scale(scale),
         passes_(passes),
-        scale_(stats.p.scale),
-        stripes_(stripe_count(stats.p.row.size)) {}
+        stripes_(stripe_count(size)) {}
 
-  SPECDEC_INLINE float logit_of(float weight) const { return max + log2f(weight) / scale_; }
+  SPECDEC_INLINE float logit_of(float weight) const { return max + log2f(weight) / scale; }
 
   SPECDEC_INLINE float min_p_cut() const {
     return filters.min_p > 0.f ? logit_of(filters.min_p) : -INFINITY;
@@ -116,7 +116,7 @@ class FilterBounds {
     float least, most;
   };
 
-  SPECDEC_INLINE float weigh(float logit) const { return weight(logit, max, scale_); }
+  SPECDEC_INLINE float weigh(float logit) const { return weight(logit, max, scale); }
 
   SPECDEC_INLINE int count_from(float cutoff) const {
     return passes_.sum_stripes(
@@ -159,7 +159,7 @@ class FilterBounds {
   // A binary search for -log2(weight), the "depth", between 1/2 and 128. It bisects the bits of
   // that float, so the bracket's width is relative to the depth.
   SPECDEC_INLINE Bracket bracket(int k) const {
-    const float unit = reciprocal(scale_);
+    const float unit = reciprocal(scale);
     const auto logit_at = [&](int depth) {
       return fmaxf(max - bit_cast<float>(depth) * unit, -FLT_MAX);
     };
@@ -174,7 +174,6 @@ class FilterBounds {
   }
 
   Passes& passes_;
-  const float scale_;
   const int stripes_;
   Base base_{};
 };

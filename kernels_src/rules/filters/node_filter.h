@@ -15,37 +15,42 @@ struct Candidate {
   float logit;
 };
 
+// A GPU has few registers, and this is where it needs the most. So the filters hold little. They
+// read and write the node where it is stored, and `stats()` describes its pass anew each time.
+//
 // `Passes` provides, besides what the other filters need:
 //   backup_draw(stats, max, logit)  an independent draw from the stripes that reach above `logit`
-template <class Passes>
+template <class Passes, class Stats>
 class NodeFilter {
  public:
-  // `stats` is the pass that has just opened the node.
-  SPECDEC_INLINE NodeFilter(Passes& passes, const Pass& stats, const Filters& filters,
-                            OpenedNode& opened, Candidate candidate)
+  // `stats()` gives the pass that has just opened the node.
+  SPECDEC_INLINE NodeFilter(Passes& passes, const Stats& stats, const Filters& filters,
+                            const float& scale, OpenedNode& opened, Candidate candidate)
       : passes_(passes),
         stats_(stats),
         opened_(opened),
-        bounds_(passes, stats, filters, opened.p_max, opened.p_mass),
+        bounds_(passes, filters, opened, scale, stats().p.row.size),
         candidate_(candidate) {}
+
+  SPECDEC_INLINE Candidate candidate() const { return candidate_; }
 
   // Leaves a kept token in the node, if it draws one. Returns whether the node now holds the exact
   // cutoff and the mass above it, as it always does with `needs_cut`.
   SPECDEC_INLINE bool apply(bool needs_cut) {
     if (!needs_cut && bounds_.surely_keeps(candidate_.logit)) return false;
-    passes_.keep_stripe_stats(stats_, opened_.p_max);
-    is_kept_ = stats_.with_q && needs_cut;  // a draft is never replaced, so it needs no verdict
+    passes_.keep_stripe_stats(stats_(), opened_.p_max);
+    is_kept_ = stats_().with_q && needs_cut;  // a draft is never replaced, so it needs no verdict
     for (int turn = 0;; ++turn) {
       const Verdict verdict = is_kept_ ? Verdict::kKept : bounds_.judge(candidate_.logit);
       is_kept_ = verdict == Verdict::kKept;
       if (is_kept_ && !needs_cut) return false;
-      const bool may_reject = !is_kept_ && stats_.draws && rejection_pays(verdict);
+      const bool may_reject = !is_kept_ && stats_().draws && rejection_pays(verdict);
       if (may_reject && turn == 0 && verdict == Verdict::kDropped) {
-        replace_with(passes_.backup_draw(stats_, opened_.p_max, candidate_.logit));
+        replace_with(passes_.backup_draw(stats_(), opened_.p_max, candidate_.logit));
         continue;
       }
       const bool is_exact = !may_reject || turn == kMostRejections;
-      const Cut cut = is_exact ? RadixSelect<Passes>(passes_, stats_, bounds_).find()
+      const Cut cut = is_exact ? RadixSelect<Passes, Stats>(passes_, stats_, bounds_).find()
                                : Cut{bounds_.ahead_of(candidate_.token, candidate_.logit, verdict)};
       narrow_to(cut, turn, needs_cut, !is_exact && verdict == Verdict::kUnknown);
       if (is_exact) return true;
@@ -53,6 +58,8 @@ class NodeFilter {
   }
 
  private:
+  using Lanes = typename Passes::Lanes;
+
   static constexpr int kMostRejections = 4;
 
   // It does not on a row so flat that top-k keeps little of it, as further draws would be dropped
@@ -68,20 +75,20 @@ class NodeFilter {
   // the cut is just above the candidate, which stays after all if top-p has room for it.
   SPECDEC_INLINE void narrow_to(const Cut& cut, int turn, bool needs_cut, bool in_doubt) {
     const bool redraws =
-        stats_.draws && !is_kept_ && !cut.cutoff.keeps(candidate_.token, candidate_.logit);
-    const bool needs_mass = cut.mass == 0.f && (needs_cut || stats_.with_q);
-    opened_.cut = cut.cutoff;
-    opened_.kept_mass = cut.mass;
+        stats_().draws && !is_kept_ && !cut.cutoff.keeps(candidate_.token, candidate_.logit);
+    const bool needs_mass = cut.mass == 0.f && (needs_cut || stats_().with_q);
+    Lanes::store(opened_.cut, cut.cutoff);
+    Lanes::store(opened_.kept_mass, cut.mass);
     if (!redraws && !needs_mass) return;
     const Reduction above = draw_above(cut.cutoff, turn);
-    opened_.kept_mass = above.mass;
+    Lanes::store(opened_.kept_mass, above.mass);
     is_kept_ =
         in_doubt && (above.token == kNone || above.mass < bounds_.filters.top_p * bounds_.mass);
     if (redraws && !is_kept_) replace_with(above.token);
   }
 
   SPECDEC_INLINE Reduction draw_above(Cutoff cutoff, int turn) const {
-    Pass pass{stats_.p, {stats_.q.row, 1.f}, stats_.noise.again(turn)};
+    Pass pass{stats_().p, {stats_().q.row, 1.f}, stats_().noise.again(turn)};
     pass.kind = Pass::kResidual;
     pass.p.max = opened_.p_max, pass.p.factor = 1.f;
     pass.draws = pass.has_stripe_stats = true;
@@ -91,12 +98,12 @@ class NodeFilter {
   }
 
   SPECDEC_INLINE void replace_with(int token) {
-    opened_.token = token;
-    candidate_ = {token, stats_.p.logit(token)};
+    Lanes::store(opened_.token, token);
+    candidate_ = {token, stats_().p.logit(token)};
   }
 
   Passes& passes_;
-  const Pass& stats_;
+  const Stats& stats_;
   OpenedNode& opened_;
   FilterBounds<Passes> bounds_;
   Candidate candidate_;

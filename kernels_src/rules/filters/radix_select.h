@@ -17,17 +17,12 @@ struct Cut {
 // `Passes` provides, besides what bounds.h needs:
 //   histogram(pass)  counts the tokens of a range of keys into bins
 //   down_to(bin)     afterwards, the `Amount` in that bin and in all those of larger keys
-template <class Passes>
+template <class Passes, class Stats>
 class RadixSelect {
  public:
-  // The backend has kept the stripes' statistics of the pass `stats`.
-  SPECDEC_INLINE RadixSelect(Passes& passes, const Pass& stats, const FilterBounds<Passes>& bounds)
-      : passes_(passes), pass_(stats), bounds_(bounds), keys_(stats.p.row.dtype) {
-    pass_.kind = Pass::kHistogram;
-    pass_.p.max = bounds.max;
-    pass_.has_stripe_stats = true;
-    pass_.with_q = pass_.draws = false;
-  }
+  // The backend has kept the stripes' statistics of the pass that `stats()` gives.
+  SPECDEC_INLINE RadixSelect(Passes& passes, const Stats& stats, const FilterBounds<Passes>& bounds)
+      : passes_(passes), stats_(stats), bounds_(bounds), keys_(stats().p.row.dtype) {}
 
   SPECDEC_INLINE Cut find() {
     const Filters& filters = bounds_.filters;
@@ -57,7 +52,7 @@ class RadixSelect {
     set_range(top, greater(keys_.of(fminf(guess_cut(counting), bounds_.max)), bottom));
     Amount above{};
     for (int rounds = 0, has_histogram = false;;) {
-      if (!has_histogram) passes_.histogram(pass_), ++rounds;
+      if (!has_histogram) count_range(), ++rounds;
       has_histogram = false;
       const Bin bin = find_bin(above, goal);
       if (!bin.reaches_goal && bin.low_key > bottom) {  // the guess was too high
@@ -65,17 +60,17 @@ class RadixSelect {
         set_range(bin.low_key - 1, bottom);
         continue;
       }
-      if (bin.may_split && pass_.range.shift > 0) {  // the bin holds several keys
+      if (bin.may_split && range_.shift > 0) {  // the bin holds several keys
         above = bin.before;
         set_range(bin.high_key, bin.low_key);
         continue;
       }
-      if (pass_.range.of_ties) return {{pass_.cutoff.logit, -bin.low_key}, bin.through.weight()};
+      if (range_.of_ties) return {{cutoff_.logit, -bin.low_key}, bin.through.weight()};
 
       const float logit = keys_.value(bin.low_key);
       const bool splits_ties = bin.may_split && filters.splits_ties();
       const uint64_t tie_mass =
-          splits_ties ? Amount::mass_of(weight(logit, bounds_.max, pass_.p.scale)) : 0;
+          splits_ties ? Amount::mass_of(weight(logit, bounds_.max, bounds_.scale)) : 0;
       if (counting && filters.top_p < 1.f) {
         counting = false;
         goal = goal_after_count(filters,
@@ -90,6 +85,15 @@ class RadixSelect {
         return {Cutoff::at(logit), bin.through.weight()};
       }
     }
+  }
+
+  SPECDEC_INLINE void count_range() const {
+    Pass pass{stats_().p};
+    pass.kind = Pass::kHistogram;
+    pass.p.max = bounds_.max;
+    pass.has_stripe_stats = true;
+    pass.cutoff = cutoff_, pass.range = range_;
+    passes_.histogram(pass);
   }
 
   SPECDEC_INLINE static Amount count_goal(int top_k) {
@@ -112,7 +116,7 @@ class RadixSelect {
   // lighter than the guess cannot together make up the mass that it drops.
   SPECDEC_INLINE float guess_cut(bool counting) const {
     const float dropped = (1.f - bounds_.filters.top_p) * bounds_.mass;
-    return counting ? bounds_.guess_kth() : bounds_.logit_of(dropped / pass_.p.row.size);
+    return counting ? bounds_.guess_kth() : bounds_.logit_of(dropped / stats_().p.row.size);
   }
 
   // The key of the lowest logit that can stay. A weight under FLT_MIN counts as 0.
@@ -124,30 +128,28 @@ class RadixSelect {
   }
 
   SPECDEC_INLINE void set_range(int top, int low) {
-    KeyRange& range = pass_.range;
-    range.top = top, range.span = uint32_t(top) - uint32_t(low);
-    range.shift = bit_length(range.span / KeyRange::kBins);
-    if (!range.of_ties) pass_.cutoff = Cutoff::at(keys_.value(low));
+    range_.top = top, range_.span = uint32_t(top) - uint32_t(low);
+    range_.shift = bit_length(range_.span / KeyRange::kBins);
+    if (!range_.of_ties) cutoff_ = Cutoff::at(keys_.value(low));
   }
 
   SPECDEC_INLINE void select_among_ties(float logit) {
-    pass_.cutoff = Cutoff::at(logit);
-    pass_.range.of_ties = true;
-    set_range(0, 1 - pass_.p.row.size);
+    cutoff_ = Cutoff::at(logit);
+    range_.of_ties = true;
+    set_range(0, 1 - stats_().p.row.size);
   }
 
   // `above` is the amount of the tokens above the histogram's range.
   SPECDEC_INLINE Bin find_bin(const Amount& above, const Amount& goal) const {
-    const KeyRange& range = pass_.range;
     const int found = first_bin_to_reach(above, goal);
     const int bin = found < 0 ? KeyRange::kBins - 1 : found;
     const Amount through = above + passes_.down_to(bin);
     const Amount before = bin > 0 ? above + passes_.down_to(bin - 1) : above;
-    const uint32_t start = uint32_t(bin) << range.shift;
+    const uint32_t start = uint32_t(bin) << range_.shift;
     return {found >= 0,
             found >= 0 && through.count - before.count > 1 && through.count != goal.count,
-            range.key_at(start),
-            range.key_at(lesser(start + ((1u << range.shift) - 1), range.span)),
+            range_.key_at(start),
+            range_.key_at(lesser(start + ((1u << range_.shift) - 1), range_.span)),
             before,
             through};
   }
@@ -165,9 +167,11 @@ class RadixSelect {
   }
 
   Passes& passes_;
-  Pass pass_;
+  const Stats& stats_;
   const FilterBounds<Passes>& bounds_;
   const Keys keys_;
+  KeyRange range_{};
+  Cutoff cutoff_{};
 };
 
 }  // namespace specdec
