@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from bench import adapters, chains, chart, cpu, host, options, softmax, sweep, trees
+from bench import adapters, chains, chart, cpu, host, options, schedules, softmax, sweep, trees
 from bench.harness import DEVICE, Case, rest, time_us
 
 FIGURES = {"tokens": "{:.2f} tok", "error": "{:.0e}", "mean": "mean {:.3g}"}
@@ -90,6 +90,7 @@ def main() -> None:
         "--cpu", action="store_true", help="time the CPU backend beside torch instead"
     )
     parser.add_argument("--sweep", action="store_true", help="look for cliffs in our times instead")
+    parser.add_argument("--schedules", action="store_true", help="try other schedules instead")
     parser.add_argument(
         "--chart", nargs=2, type=Path, metavar=("JSON", "IMAGE"), help="draw an earlier run instead"
     )
@@ -110,8 +111,8 @@ def main() -> None:
 
     device, bytes_per_us = torch.cuda.get_device_name(), copy_bytes_per_us()
     print(f"{device}, copy {bytes_per_us / 1e6:.2f} TB/s, microseconds per call", flush=True)
-    if args.sweep:
-        sweep.report(args.only, args.json)
+    if args.sweep or args.schedules:
+        (sweep if args.sweep else schedules).report(args.only, args.json)
         return
     rows: dict[str, dict[str, Any]] = {}
     reported: set[tuple[str, str]] = set()

@@ -86,7 +86,7 @@ def inputs_for(shape: Shape, mode: Mode, models: Models = POOR_DRAFTER) -> list[
     return h.rotation(partial(make, shape, mode, models), all_rows * shape.level_bytes)
 
 
-def _case(shape: Shape, mode: Mode, models: Models = POOR_DRAFTER) -> h.Case:
+def case(shape: Shape, mode: Mode, models: Models = POOR_DRAFTER) -> h.Case:
     def needed_bytes(accepted: torch.Tensor) -> float:
         return mode.rows_needed(accepted, shape.drafts) * shape.level_bytes
 
@@ -101,11 +101,11 @@ def served_name(shape: Shape, drafter: str) -> str:
 
 def cases() -> h.Cases:
     for (name, mode), batch in product(MODES.items(), (1, 8, 64, 256)):
-        yield f"chain {name} B={batch}", partial(_case, Shape(batch), mode)
+        yield f"chain {name} B={batch}", partial(case, Shape(batch), mode)
     for name, (shape, drafter) in product(SERVED_MODES, SERVED):
-        case = partial(_case, shape, MODES[name], DRAFTERS[drafter])
-        yield f"served {name} {served_name(shape, drafter)}", case
+        served = partial(case, shape, MODES[name], DRAFTERS[drafter])
+        yield f"served {name} {served_name(shape, drafter)}", served
     for (rows, logits), name in product(HARD_ROWS.items(), ("top-p", "top-k+p", "q top-k+p")):
         for batch in (1, 64):
-            case = partial(_case, Shape(batch), MODES[name], Models(logits))
-            yield f"{rows} {name} B={batch}", case
+            hard = partial(case, Shape(batch), MODES[name], Models(logits))
+            yield f"{rows} {name} B={batch}", hard

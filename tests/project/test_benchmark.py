@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from bench import chains, sweep, trees
+from bench import chains, schedules, sweep, trees
 from helpers import ROOT, run_python
 
 
@@ -19,6 +19,13 @@ def test_the_chart_shows_each_speed_up(tmp_path):
     run_python(ROOT / "scripts/benchmark.py", "--chart", "run.json", "speed.svg", cwd=tmp_path)
     shown = re.findall(r">([\d.]+)\N{MULTIPLICATION SIGN}<", (tmp_path / "speed.svg").read_text())
     assert sorted(map(float, shown)) == pytest.approx(sorted(c["speedup"] for c in cases.values()))
+
+
+def test_the_schedules_to_try_fit_the_batch():
+    small, large = (set(schedules.candidates(batch, 4, 132)) for batch in (1, 256))
+    assert {(4, 16, 8), (1, 8, 16)} <= small and (1, 1, 4) not in small
+    assert {(1, 2, 8), (2, 1, 16)} <= large and (4, 16, 8) not in large
+    assert all(teams <= 4 and blocks * readers <= 128 for teams, blocks, readers in small | large)
 
 
 def test_a_cliff_is_time_that_outgrows_the_bytes():
