@@ -64,14 +64,14 @@ def draw(run: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(11, 7.2), layout="constrained")
-    parts = figure.subfigures(len(GRIDS), height_ratios=[len(JOBS) + 2, len(SERVED) + 2])
-    for part, (title, grid) in zip(parts, GRIDS.items(), strict=True):
+    figure.subfigures(len(GRIDS), height_ratios=[len(JOBS) + 2, len(SERVED) + 2])
+    for part, (title, grid) in zip(figure.subfigs, GRIDS.items(), strict=True):
         part.suptitle(title, x=0.01, ha="left", fontweight="bold", fontsize=11)
         _draw_grid(part, grid, run["cases"])
     marks, names = figure.axes[0].get_legend_handles_labels()
     if not marks:
         raise ValueError("the run has no chain or tree case with a batch of 1 and a peer")
-    figure.legend(marks[2::-1], names[2::-1], loc="upper right", ncols=3, frameon=False)
+    figure.legend(marks[2::-1], names[2::-1], loc="outside upper right", ncols=3, frameon=False)
     figure.supxlabel(f"microseconds per call on an {run['device']} (less is better)", fontsize=10)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "specdec_jit"}):
         figure.savefig(

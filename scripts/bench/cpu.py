@@ -33,7 +33,7 @@ def times() -> Iterator[tuple[str, float, float]]:
         torch.set_num_threads(threads)
         for dtype in ("float32", "bfloat16", "float16"):
             logits = (torch.randn(ROWS, VOCABULARY) * 2).to(getattr(torch, dtype))
-            pairs = {
+            pairs: dict[str, tuple[Callable[..., object], Callable[..., object]]] = {
                 "softmax": (
                     specdec_jit.softmax,
                     partial(torch.softmax, dim=-1, dtype=torch.float32),
