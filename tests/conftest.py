@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 from types import SimpleNamespace
 
 import hypothesis
@@ -7,11 +6,10 @@ import pytest
 import torch
 
 import tiny
-from helpers import unload_kernels
+from helpers import ROOT, unload_kernels
 from specdec_jit import warm_up
 from specdec_jit._jit import errors, toolchain
 
-ROOT = Path(__file__).resolve().parents[1]
 os.environ.setdefault("SPECDEC_JIT_CACHE_DIR", str(ROOT / ".pytest_cache" / "kernels"))
 
 # Each worker of pytest-xdist gets its share of the cores, as torch's threads spin while they wait.

@@ -52,7 +52,8 @@ def test_a_prebuilt_folder(nvcc, tmp_path, caplog, monkeypatch):
         monkeypatch.setenv("SPECDEC_JIT_CACHE_DIR", str(moved))
         kernels = Loader(SOURCES, HOPPER).load(MODULES["softmax"])
         # With no driver at all, a launch takes the path of a driver that is too old.
-        with pytest.raises(RuntimeError, match=r"with CUDA \d+, and the driver supports CUDA 0"):
+        message = r"built with CUDA \d+, and the driver supports CUDA 0"
+        with pytest.raises(RuntimeError, match=message):
             kernels.softmax(False, torch.ones(4), 1.0, torch.empty(4))
 
     assert f"Removed {count}" in run_python("-m", "specdec_jit", "clean", **bare).stdout

@@ -4,6 +4,15 @@ import re
 
 from helpers import run_python
 
+COMPILED = {
+    "cpu": ["verify"],
+    "cuda": [
+        "verify",
+        "verify_general_any_row",
+        "verify_sampled_drafts_chains_filters_block_rule_float32",
+    ],
+}
+
 RANKS = """
 import sys, torch, torch.distributed as dist, specdec_jit
 from helpers import chains, mixed_filters
@@ -29,4 +38,4 @@ def test_ranks_compile_once_and_agree_without_a_broadcast(device, tmp_path):
     settings = {"SPECDEC_JIT_CACHE_DIR": tmp_path / "cache", "GLOO_SOCKET_IFNAME": "lo"}
     done = run_python("-c", RANKS, tmp_path, device.type, **settings)
     compiled = re.findall(r"specdec_jit: compiling (\w+)", done.stderr)
-    assert "verify" in compiled and len(compiled) == len(set(compiled)), done.stderr
+    assert sorted(compiled) == COMPILED[device.type], done.stderr
