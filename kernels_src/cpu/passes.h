@@ -62,7 +62,6 @@ class Passes {
       }
       for (const float own : tops) second = own < top ? greater(second, own) : second;
       stripes_[stripe] = StripeStats::of(top, second, p_.masses[stripe], max, stats.p.scale);
-      stripe_masses_[stripe] = p_.masses[stripe];
     }
   }
 
@@ -76,7 +75,7 @@ class Passes {
   int backup_draw(const Pass& stats, float max, float dropped) const {
     float masses[kStripes];
     for (int stripe = 0; stripe < stripe_count_; ++stripe)
-      masses[stripe] = stripes_[stripe].max > dropped ? stripe_masses_[stripe] : 0.f;
+      masses[stripe] = stripes_[stripe].max > dropped ? p_.masses[stripe] : 0.f;
     return draw_from_p(stats, masses, max, stats.noise.backup());
   }
 
@@ -138,7 +137,6 @@ class Passes {
   Summary p_;  // of the last kRowStats
   int stripe_count_ = 0;
   StripeStats stripes_[kStripes] = {};
-  float stripe_masses_[kStripes];
   Amount bins_[KeyRange::kBins];
 };
 
