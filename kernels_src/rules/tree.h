@@ -163,7 +163,8 @@ struct Tree {
   SPECDEC_INLINE int depth_of(int node) const {
     if (is_chain) return node;
     int depth = 0;
-    for (; node > 0; node = nodes[node].parent) ++depth;
+    // The bound shows the compiler that this ends, so that it can drop a call that is not needed.
+    for (; node > 0 && depth < kMaxNodes; node = nodes[node].parent) ++depth;
     return depth;
   }
 };

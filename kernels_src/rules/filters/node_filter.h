@@ -50,8 +50,10 @@ class NodeFilter {
         continue;
       }
       const bool is_exact = !may_reject || turn == kMostRejections;
-      const Cut cut = is_exact ? RadixSelect<Passes, Stats>(passes_, stats_, bounds_).find()
-                               : Cut{bounds_.ahead_of(candidate_.token, candidate_.logit, verdict)};
+      // In a conditional, nvcc 13.0 leaves a member undefined if it is left out after a call.
+      const Cut cut = is_exact
+                          ? RadixSelect<Passes, Stats>(passes_, stats_, bounds_).find()
+                          : Cut{bounds_.ahead_of(candidate_.token, candidate_.logit, verdict), 0.f};
       narrow_to(cut, turn, needs_cut, !is_exact && verdict == Verdict::kUnknown);
       if (is_exact) return true;
     }
