@@ -16,25 +16,35 @@ inline bool opens_every_node(const VerifyArgs& args) {
 }
 
 // The size of the window in crew.cuh. A window that is too small leaves memory idle, and one that
-// is too large reads rows that the walk never comes to. A batch that is not much larger than what
-// keeps memory busy is read at once. Few of a tree's nodes lie on the walk, so its window is
+// is too large reads rows that the walk never comes to. Where one row of each request keeps memory
+// busy, there is nothing to gain from reading several ahead. Otherwise a batch that is not much
+// larger than that is read at once. Few of a tree's nodes lie on the walk, so its window is
 // smaller.
 inline int choose_teams(const VerifyArgs& args, const Capacity& capacity, const Schedule& forced) {
-  constexpr int kWholeBatchKiB = 300, kChainWindowKiB = 240, kTreeWindowKiB = 32;  // per processor
+  // For each processor.
+  constexpr int kBusyKiB = 88, kWholeBatchKiB = 300, kChainWindowKiB = 240, kTreeWindowKiB = 32;
   if (args.children) return args.nodes;
   if (args.requests * args.nodes > kMailboxes) return 1;
   const int most = std::min(args.nodes, kMaxCrew);
   if (forced.teams) return std::min(forced.teams, most);
   const Row& row = args.target.first;
+  const auto rows_within = [&](int64_t kib) {
+    return kib * 1024 * capacity.processors / args.requests / row.size / row.width();
+  };
   const auto nodes_within = [&](int64_t kib) -> int {
-    return std::clamp<int64_t>(
-        kib * 1024 * capacity.processors / args.requests / row.size / row.width(), 1, most);
+    return std::clamp<int64_t>(rows_within(kib), 1, most);
   };
   if (args.parents.data) return nodes_within(kTreeWindowKiB);
+  if (rows_within(kBusyKiB) == 0 && args.nodes > 2) return 1;
   if (nodes_within(kWholeBatchKiB) == most) return most;
   if (opens_every_node(args)) return 1;
   const int windows = divide_up(args.nodes, nodes_within(kChainWindowKiB));
   return divide_up(args.nodes, windows);
+}
+
+// Some of these crews end after their first window, and the others then need more readers.
+inline bool walks_in_windows(const VerifyArgs& args, int teams) {
+  return teams > 1 && teams < args.nodes && !args.parents.data;
 }
 
 // How far to crowd the device before each reader gets more stripes, and how many it may get.
@@ -48,7 +58,7 @@ inline Crowding choose_crowding(const VerifyArgs& args, int teams, bool filters,
   if (args.nodes == 1 && !filters) return {50 * args.target.first.width(), 16};
   if (args.nodes == 1) return {100, 8};
   // After the first window, the block rule has several residuals to sum in turn.
-  if (teams > 1) return {100, block ? 2 : 8};
+  if (teams > 1) return {walks_in_windows(args, teams) ? 50 : 100, block ? 2 : 8};
   // Walks that end early make room for others, and the last ones of a batch go on alone, so each
   // needs enough readers for a quick step. The block rule's do not end early.
   return {block ? 100 : filters ? 70 : 75, 4};
@@ -105,7 +115,7 @@ inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity
   // Filters and crews give the leaders more to do, so then there are fewer of those.
   const int fewest_warps = filters || teams > 1 ? 8 : 4;
   Schedule s = choose_team(args.requests * teams, crowding, stripes, fewest_warps, capacity);
-  if (teams > 1 && !args.draft.first.data && !filters)
+  if (teams > 1 && !walks_in_windows(args, teams) && !args.draft.first.data)
     s = choose_large_blocks(args.requests * teams, stripes, capacity).value_or(s);
   // Histograms need a power of two, and every block needs a stripe to keep it in step.
   const int wanted =
