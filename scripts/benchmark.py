@@ -33,6 +33,7 @@ SUMMARIES = {
 
 def measure(case: Case, skip_peers: bool, bytes_per_us: float) -> dict[str, Any]:
     row: dict[str, Any] = {"us": {}, "failed": {}}
+    originals = [tensor.clone() for tensor in case.read_only]
     rest()
     for name, run in case.runners.items():
         if skip_peers and not name.startswith("ours"):
@@ -44,6 +45,8 @@ def measure(case: Case, skip_peers: bool, bytes_per_us: float) -> dict[str, Any]
                 raise
             row["failed"][name] = f"{type(error).__name__}: {str(error).strip()[-200:]}"
             continue
+        if not all(map(torch.equal, case.read_only, originals)):
+            raise RuntimeError(f"{name} has changed its inputs")
         figure, value = case.quality(name, results)
         row.setdefault(figure, {})[name] = value
         if name == "ours" and case.needed_bytes:

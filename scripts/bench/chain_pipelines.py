@@ -63,6 +63,10 @@ class Chains:
     def rows(self) -> torch.Tensor:
         return self.target.flatten(0, 1)
 
+    @property
+    def logits(self) -> list[torch.Tensor]:
+        return [self.target] if self.draft is None else [self.target, self.draft]
+
 
 class Pipelines:
     def __init__(self, shape: Shape, mode: Mode) -> None:
@@ -109,7 +113,7 @@ class Pipelines:
     def vllm(self, c: Chains) -> torch.Tensor:
         logits, mode = c.rows, self.mode
         if mode.temperature:
-            logits = logits.float()
+            logits = logits.to(torch.float32, copy=True)
             h.vllm("worker.gpu.sample.gumbel").apply_temperature(logits, self.request, self.t)
         if mode.filtered:
             top_k = self.k_rows if mode.top_k else None

@@ -90,8 +90,8 @@ def case(shape: Shape, mode: Mode, models: Models = POOR_DRAFTER) -> h.Case:
     def needed_bytes(accepted: torch.Tensor) -> float:
         return mode.rows_needed(accepted, shape.drafts) * shape.level_bytes
 
-    runners = Pipelines(shape, mode).runners()
-    return h.Case(inputs_for(shape, mode, models), runners, needed_bytes, h.tokens_per_step)
+    inputs, runners = inputs_for(shape, mode, models), Pipelines(shape, mode).runners()
+    return h.Case(inputs, runners, needed_bytes, h.tokens_per_step, inputs[0].logits)
 
 
 def served_name(shape: Shape, drafter: str) -> str:

@@ -28,6 +28,8 @@ class Case:
     """What no implementation can avoid moving, given a runner's results."""
     quality: Callable[[str, list[torch.Tensor]], tuple[str, float]]
     """A named figure that shows whether a runner did the same job, given its results."""
+    read_only: Sequence[torch.Tensor] = ()
+    """Inputs that no runner may write, as the later ones would then be given another job."""
 
 
 Cases = Iterator[tuple[str, Callable[[], Case]]]

@@ -139,7 +139,7 @@ def _case(batch: int, temperature: float, rule: str | None) -> h.Case:
         return (accepted * (2 if rule else 1) + 1).float().mean().item() * level_bytes
 
     inputs = h.rotation(partial(make, batch, bool(rule)), 4 * level_bytes * (2 if rule else 1))
-    return h.Case(inputs, runners, needed_bytes, h.tokens_per_step)
+    return h.Case(inputs, runners, needed_bytes, h.tokens_per_step, [inputs[0].target])
 
 
 def cases() -> h.Cases:

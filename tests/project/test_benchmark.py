@@ -4,8 +4,10 @@ import json
 import re
 
 import pytest
+import torch
 
-from bench import chains, schedules, sweep, trees
+import benchmark
+from bench import chains, harness, schedules, sweep, trees
 from helpers import ROOT, run_python
 
 
@@ -31,3 +33,17 @@ def test_the_schedules_to_try_fit_the_batch():
 def test_a_cliff_is_time_that_outgrows_the_bytes():
     points = [("a", 10, 100), ("b", 30, 400), ("c", 45, 200), ("d", 54, 200)]
     assert sweep.steepest(points) == (1.5, points[1], points[2])
+
+
+def test_a_runner_may_not_change_the_inputs_of_the_next(monkeypatch):
+    monkeypatch.setattr(benchmark, "rest", lambda: None)
+    monkeypatch.setattr(benchmark, "time_us", lambda calls: (2.0, [call() for call in calls]))
+
+    def measure(peer):
+        inputs, runners = [torch.ones(3)], {"ours": torch.neg, "peer": peer}
+        case = harness.Case(inputs, runners, None, harness.tokens_per_step, inputs)
+        return benchmark.measure(case, False, 1.0)
+
+    assert measure(torch.neg)["speedup"] == 1
+    with pytest.raises(RuntimeError, match="peer has changed its inputs"):
+        measure(torch.neg_)
