@@ -6,6 +6,7 @@ an underscore are private.
 
 from ._jit.errors import BuildError
 from ._ops.draft import draw_children
+from ._ops.history import TokenHistory
 from ._ops.sample import sample
 from ._ops.softmax import softmax
 from ._ops.tree_shapes import parents_from_choices, parents_from_links, parents_from_paths
@@ -24,6 +25,7 @@ __all__ = [
     "Finish",
     "Sampling",
     "Status",
+    "TokenHistory",
     "VerifyResult",
     "compaction",
     "draw_children",

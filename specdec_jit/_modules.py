@@ -24,6 +24,7 @@ class Feature(enum.IntFlag):
     BLOCK_RULE = 32
     EVERY_RULE = 64
     CHILDREN = 128
+    EDITS = 256
 
 
 class Packing(enum.IntEnum):
@@ -76,6 +77,7 @@ MODULES = {
         _module("draft", "ops/draft", backends="ops/verify"),
         _module("from_probs", "ops/from_probs"),
         _module("tree_utils", "ops/tree_utils"),
+        _module("history", "ops/history"),
         _module("softmax", "ops/softmax"),
         _module("adapters", "engines/adapters"),
         _module("vllm", "engines/vllm"),
@@ -99,13 +101,13 @@ _OTHERS = (
     *(drafts | _ALL_OPTIONS for drafts in (_FIXED_CHAINS, _FIXED_TREES, _SAMPLED_TREES)),
 )
 _ANY_CHAIN = _FIXED_CHAINS | _SAMPLED_CHAINS | _ALL_OPTIONS
+_ANYTHING = _ANY_CHAIN | Feature.TREES | Feature.EDITS
+_EDITED = (*(f | Feature.EDITS for f in _EXACT_CHAINS if Feature.FILTERS in f), _ANYTHING)
 
 VARIANTS = {
     variants.module: variants
     for variants in (
-        Variants(
-            "verify", "ops/verify/kernel.cu", _ANY_CHAIN | Feature.TREES, _EXACT_CHAINS + _OTHERS
-        ),
+        Variants("verify", "ops/verify/kernel.cu", _ANYTHING, _EXACT_CHAINS + _OTHERS + _EDITED),
         Variants("draft", "ops/verify/kernel.cu", Feature.CHILDREN, (Feature.CHILDREN,)),
         Variants("vllm", "engines/vllm/kernel.cu", _ANY_CHAIN, _EXACT_CHAINS),
     )

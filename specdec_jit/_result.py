@@ -20,7 +20,7 @@ class Status(enum.IntFlag):
     BAD_TOKEN = 4
     """A draft id is neither -1 nor in the vocabulary. It counts as -1."""
     BAD_SETTING = 8
-    """A per-request setting is out of range. The request is decoded greedily."""
+    """A setting or bias is out of range, or the history is spoiled. It takes the plain argmax."""
     BAD_LAYOUT = 16
     """`cu_rows` or `slots` points outside its tensors, or at no rows or too many. It emits id 0."""
     BAD_TREE = 32

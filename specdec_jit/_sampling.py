@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from ._checks import choice
 from ._gate import are_plain
 from ._jit.ffi import tvm_ffi
+from ._ops.history import TokenHistory, table_of
 from ._seeds import Floats, Ints, as_int64
 
 # In the order of `Convention` in rules/settings.h.
@@ -36,11 +37,21 @@ class Sampling:
             must grow from step to step, or the steps repeat each other's random numbers.
         stop_tokens: [S] or [B, S], padded with -1. Nothing is emitted after one of these.
         max_tokens: how many tokens the request may still emit. `sample` always draws one token,
-            and ignores this and `stop_tokens`.
-        convention: whose filters to reproduce. Under "transformers", top-p is a share of what
+            and ignores this. It uses `stop_tokens` only for `min_tokens`.
+        convention: whose sampler to reproduce. Under "transformers", top-p is a share of what
             top-k leaves, and tokens tied at a cut all stay. Under "sglang" it is a share of the
             whole row. Under "vllm" it is a share of what min-p and top-k leave, and top-k and
-            top-p cut between tied tokens, keeping the lowest ids.
+            top-p cut between tied tokens, keeping the lowest ids. SGLang also applies the next
+            settings in another order, and its repetition penalty leaves out the prompt.
+        min_tokens: how many tokens must still be emitted before one of `stop_tokens` may be.
+        repetition_penalty: divides the positive logits of the tokens in the prompt and the output,
+            and multiplies the negative ones.
+        presence_penalty: is subtracted from the logit of each token in the output.
+        frequency_penalty: is subtracted once for each time that the token is in the output.
+        history: the prompts and outputs, which the penalties need. At each row, the drafts on the
+            path to that row count as output too.
+        bias_ids: [M] or [B, M], padded with -1. M is at most 4096.
+        bias_values: like `bias_ids`: what is added to each of those logits. -inf bans the token.
     """
 
     # These mirror the table in rules/settings.h, which parses and checks them.
@@ -53,10 +64,18 @@ class Sampling:
     stop_tokens: torch.Tensor | None = None
     max_tokens: Ints | None = None
     convention: str = "transformers"
+    min_tokens: Ints = 0
+    repetition_penalty: Floats = 1.0
+    presence_penalty: Floats = 0.0
+    frequency_penalty: Floats = 0.0
+    history: TokenHistory | None = None
+    bias_ids: torch.Tensor | None = None
+    bias_values: torch.Tensor | None = None
 
     def __post_init__(self) -> None:
-        values = {name: as_int64(name, getattr(self, name)) for name in _NAMES}
+        values: dict[str, Any] = {name: as_int64(name, getattr(self, name)) for name in _NAMES}
         values["convention"] = choice("convention", self.convention, CONVENTIONS)
+        values["history"] = table_of(self.history)
         object.__setattr__(self, "_binding", _Binding(Settings(**values)))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -69,12 +88,12 @@ _NAMES = [field.name for field in fields(Sampling)]
 Settings = cast(Any, namedtuple)("Settings", _NAMES, defaults=[None] * len(_NAMES))
 
 # The settings of a call, and the values that pass them to an export: either one array that holds
-# them all, or None followed by each of them.
+# them all, or True followed by each of them, or None followed by those up to `convention`.
 Bound = tuple[Any, tuple[Any, ...]]
 
 
 def unbound(settings: Any) -> Bound:
-    return settings, (None, *settings)
+    return settings, (True, *settings)
 
 
 class _Binding:
@@ -139,7 +158,8 @@ def settings_of(
             None if max_tokens is None else as_int64("max_tokens", max_tokens),
             None,
         )
-        return tuple.__new__(Settings, passed[1:]), passed  # half the time of `unbound`
+        # This has half the fields, and takes half the time of `unbound`.
+        return tuple.__new__(Settings, passed[1:]), passed
     if not isinstance(sampling, Sampling):
         raise TypeError(f"sampling must be a specdec_jit.Sampling, got {type(sampling).__name__}")
     if (

@@ -84,6 +84,15 @@ SPECDEC_INLINE float reciprocal(float x) {
 #endif
 }
 
+// 1 / x, rounded correctly.
+SPECDEC_INLINE float exact_reciprocal(float x) {
+#ifdef __CUDACC__
+  return __frcp_rn(x);
+#else
+  return 1.f / x;
+#endif
+}
+
 // The larger of two values, or NaN if either is, so that a row's maximum reveals a broken row.
 SPECDEC_INLINE float max_or_nan(float a, float b) {
 #ifdef __CUDACC__

@@ -55,6 +55,11 @@ struct Ids {
     return {data + request * stride + column * step, {0, 0, wide}};
   }
 
+  // The same tensor from that request on.
+  SPECDEC_INLINE Ids of_row(int64_t request) const {
+    return {data + request * stride, stride, step, wide};
+  }
+
   SPECDEC_INLINE int64_t get(int64_t request, int64_t column) const {
     return at(request, column).load().integer();
   }

@@ -1,6 +1,7 @@
 // The `Lanes` of rules/tree.h on the CPU, where one thread does the work of a warp.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 namespace specdec::cpu {
@@ -17,6 +18,20 @@ struct OneLane {
   template <class Action>
   static void each(int count, Action action) {
     for (int i = 0; i < count; ++i) action(i);
+  }
+
+  template <class Key, class Action>
+  static void each_in_order(int count, Key key, Action action) {
+    each(count, [&](int i) {
+      if (const int own = key(i); own >= 0) action(i, own);
+    });
+  }
+
+  template <class Value>
+  static int largest(int count, Value value) {
+    int most = 0;
+    each(count, [&](int i) { most = std::max<int>(most, value(i)); });
+    return most;
   }
 
   template <class Value>

@@ -12,8 +12,10 @@ class Passes {
  public:
   using Lanes = OneLane;
   static constexpr bool kTakesQ = true, kTakesFixed = true, kTakesTrees = true, kTakesChains = true,
-                        kFilters = true, kAnyRule = true, kMapsVocabulary = true;
+                        kFilters = true, kEdits = true, kAnyRule = true, kMapsVocabulary = true;
   static constexpr Rule kRule = Rule::kToken;
+
+  Edits& edits() { return edits_; }
 
   void start(const Pass&) const {}
 
@@ -24,7 +26,7 @@ class Passes {
   }
 
   void histogram(const Pass& pass) {
-    const Keys keys(pass.p.row.dtype);
+    const Keys keys(pass.p.dtype());
     const float cutoff = pass.cutoff.logit;
     for (Amount& bin : bins_) bin = {};
     for (int stripe = 0; stripe < stripe_count(pass.p.row.size); ++stripe) {
@@ -134,6 +136,7 @@ class Passes {
     return pass.has_stripe_stats && stripes_[stripe].max < pass.cutoff.logit;
   }
 
+  Edits edits_{};
   Summary p_;  // of the last kRowStats
   int stripe_count_ = 0;
   StripeStats stripes_[kStripes] = {};

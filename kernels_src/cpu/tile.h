@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include "cpu/lanes.h"
 #include "rules/pass.h"
 
 #ifdef __x86_64__
@@ -57,12 +58,16 @@ SPECDEC_VECTORISED void mask(const uint32_t* __restrict allowed, int count,
 static void load(const ScaledRow& scaled, const Siblings& without, Tile& tile) {
   const Row& row = scaled.row;
   if (row.step != row.width() || row.holds_probabilities || scaled.vocabulary_map.data) {
-    for (int i = 0; i < tile.count; ++i) tile.values[i] = scaled.logit(tile.first + i);
+    for (int i = 0; i < tile.count; ++i) tile.values[i] = row.decode(scaled.load(tile.first + i));
   } else {
     const int stored = std::clamp(row.size - tile.first, 0, tile.count);
     widen(row.data + tile.first * row.step, row.dtype, stored, tile.values);
     std::fill(tile.values + stored, tile.values + tile.count, -INFINITY);
     if (scaled.allowed) mask(scaled.allowed + tile.first / 32, stored, tile.values);
+  }
+  if (scaled.edits) {
+    std::fill(tile.values + tile.count, tile.values + kTileSize, -INFINITY);
+    scaled.edits->apply<OneLane>(scaled.node, tile.first / kTileSize, tile.values);
   }
   without.each([&](int, int token) {
     if (uint32_t(token - tile.first) < uint32_t(tile.count))

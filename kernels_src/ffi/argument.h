@@ -11,6 +11,7 @@
 #include <optional>
 #include <string>
 
+#include "core/history.h"
 #include "core/views.h"
 #include "rules/settings.h"
 
@@ -134,6 +135,9 @@ class Argument {
     return found;
   }
 
+  // A TokenHistory's own table, from its first slot.
+  History history() const { return {reinterpret_cast<TileHistory*>(data()), int(size(1))}; }
+
   int64_t integer() const {
     if (!holds(kTVMFFIInt)) bad_type("an int");
     return value_.cast<int64_t>();
@@ -155,9 +159,11 @@ class Argument {
     if (tensor_) return setting;
     const Number number = setting.at(0).load();
     if (row.is_real() ? row.allows(number.real()) : row.allows(number.integer())) return setting;
-    const std::string range = row.kind == SettingKind::kFraction ? "from 0 to 1"
-                              : row.is_real()                    ? "finite and at least 0"
-                                                                 : "at least 0";
+    const std::string range = row.kind == SettingKind::kFraction  ? "from 0 to 1"
+                              : row.kind == SettingKind::kPenalty ? "finite"
+                              : row.kind == SettingKind::kDivisor ? "positive, from 2^-100 to 2^100"
+                              : row.is_real()                     ? "finite and at least 0"
+                                                                  : "at least 0";
     bad_value("must be " + range + ", got " +
               (row.is_real() ? std::to_string(number.real()) : std::to_string(number.integer())));
   }

@@ -38,13 +38,15 @@ class Arguments {
   }
 
   // `read` takes its values from the next one if that is an array, and else from those after it.
+  // It is told whether the group is whole, which None in place of the array denies.
   template <class Read>
   void read_group(Read read) {
-    const auto* array = take().as<tvm::ffi::ArrayObj>();
-    if (!array) return read();
+    const AnyView head = take();
+    const auto* array = head.as<tvm::ffi::ArrayObj>();
+    if (!array) return read(head.type_index() != kTVMFFINone);
     const auto* items = reinterpret_cast<const AnyView*>(array->begin());
     const Range outer = std::exchange(rest_, {items, items + array->size()});
-    read();
+    read(true);
     rest_ = outer;
   }
 

@@ -15,6 +15,7 @@ namespace specdec {
 //   kTakesTrees, kTakesChains  likewise
 //   kMapsVocabulary            whether q may number its tokens differently
 //   kFilters                   whether they may use top-k, top-p and min-p
+//   kEdits, edits()            whether they may have edits, and then the request's
 //   kAnyRule                   whether they may have a rule other than kRule
 template <class Passes>
 class Distributions {
@@ -67,7 +68,7 @@ class Distributions {
     OpenedNode opened{
         0, p.token, p.max, p.mass, q.max, q.mass, 0, 0, coin, p.mass, Cutoff::at(-INFINITY)};
     const int token = pass.with_q ? tree_.nodes[child].token : p.token;
-    const float p_logit = pass.p.row.decode(p_bits);
+    const float p_logit = pass.p.decode(pass.with_q ? token : kNone, p_bits);
     if (pass.with_q) {
       if (!is_finite(q.max)) opened.status = kBadDraft;
       opened.first_p = p_of(opened, token, p_logit);
@@ -87,7 +88,7 @@ class Distributions {
     const Pass pass = pass_over(node, Pass::kRowStats);
     const int token = tree_.nodes[child].token;
     const uint32_t p_bits = pass.p.load(token), q_bits = Passes::kTakesQ ? pass.q.load(token) : 0;
-    return {p_of(opened, token, pass.p.row.decode(p_bits)),
+    return {p_of(opened, token, pass.p.decode(token, p_bits)),
             q_of(opened, pass.q.row.decode(q_bits))};
   }
 
@@ -178,6 +179,9 @@ class Distributions {
       if (Passes::kMapsVocabulary) pass.q.vocabulary_map = batch_.vocabulary_map;
     }
     pass.p.allowed = reinterpret_cast<const uint32_t*>(batch_.allowed.at(request_.index, row).data);
+    if constexpr (Passes::kEdits) {
+      if (passes_.edits().any()) pass.p.edits = &passes_.edits(), pass.p.node = node;
+    }
     // A greedy request's log-probabilities are those at temperature 1.
     if (request_.scale == 0.f && batch_.wants_logprobs) pass.p.scale = kLog2E;
     return pass;

@@ -3,7 +3,7 @@
 
 #include "core/noise.h"
 #include "core/row.h"
-#include "rules/tree.h"
+#include "rules/edits.h"
 
 namespace specdec {
 
@@ -25,6 +25,8 @@ struct ScaledRow {
   float factor;             // kResidual only: what its weights are multiplied by
   const uint32_t* allowed;  // a bit for each token, or null for all
   DraftVocabularyMap vocabulary_map;
+  const Edits* edits;  // null for none
+  int node;            // with edits: whose row this is
 
   // The stored value for one of the target's tokens.
   SPECDEC_INLINE uint32_t load(int token) const {
@@ -34,7 +36,17 @@ struct ScaledRow {
     return barred ? row.blank() : bits;
   }
 
-  SPECDEC_INLINE float logit(int token) const { return row.decode(load(token)); }
+  // The token's logit, given its stored value.
+  SPECDEC_INLINE float decode(int token, uint32_t bits) const {
+    if (!edits) return row.decode(bits);
+    const Seen seen = edits->history().find(token);
+    return edits->apply(node, token, seen, row.decode(bits));
+  }
+
+  SPECDEC_INLINE float logit(int token) const { return decode(token, load(token)); }
+
+  // One that holds every logit of the row.
+  SPECDEC_INLINE Dtype dtype() const { return edits ? Dtype::kFloat32 : row.dtype; }
 };
 
 // The tokens of a histogram's bin, or of several. Weights are integers here, so that their sums do

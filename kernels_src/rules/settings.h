@@ -9,34 +9,47 @@
 
 namespace specdec {
 
-// Whose order of filters and handling of ties a call follows. Mirrored by specdec_jit/_sampling.py.
+// Whose order of edits and filters, and handling of ties, a call follows. Mirrored by
+// specdec_jit/_sampling.py.
 enum class Convention : uint8_t { kTransformers, kVllm, kSglang };
 
 enum class SettingKind : uint8_t {
   kMagnitude,   // a finite real number, at least 0
   kFraction,    // a real number from 0 to 1
+  kPenalty,     // a finite real number
+  kDivisor,     // a real number from 2^-100 to 2^100
   kInteger,     // any integer
   kCount,       // an integer, at least 0
   kTokenList,   // ids padded with -1, for all requests or for each
   kConvention,  // one choice for the whole call
+  kHistory,     // the table of a TokenHistory
+  kBiasIds,     // ids padded with -1, for all requests or for each
+  kBiases,      // a real number for each of those
 };
 
-// What a call needs once it uses a setting: a kernel with filters, or the outputs that report
-// stops.
-enum class Needs : uint8_t { kNothing, kFilters, kStopping };
+// What a call needs once it uses a setting: a kernel with filters or with edits, or the outputs
+// that report stops.
+enum class Needs : uint8_t { kNothing, kFilters, kEdits, kStopping };
 
 // clang-format off
-#define SPECDEC_SETTINGS(ROW)                                          \
-  /*  constant      name           kind         when off   needs    */ \
-  ROW(kTemperature, "temperature", kMagnitude,  1,         kNothing)   \
-  ROW(kTopK,        "top_k",       kInteger,    0,         kFilters)   \
-  ROW(kTopP,        "top_p",       kFraction,   1,         kFilters)   \
-  ROW(kMinP,        "min_p",       kFraction,   0,         kFilters)   \
-  ROW(kSeed,        "seed",        kInteger,    0,         kNothing)   \
-  ROW(kOffset,      "offset",      kInteger,    0,         kNothing)   \
-  ROW(kStopTokens,  "stop_tokens", kTokenList,  0,         kStopping)  \
-  ROW(kBudget,      "max_tokens",  kCount,      INT64_MAX, kStopping)  \
-  ROW(kConvention,  "convention",  kConvention, 0,         kNothing)
+#define SPECDEC_SETTINGS(ROW)                                                       \
+  /*  constant            name                  kind         when off   needs    */ \
+  ROW(kTemperature,       "temperature",        kMagnitude,  1,         kNothing)   \
+  ROW(kTopK,              "top_k",              kInteger,    0,         kFilters)   \
+  ROW(kTopP,              "top_p",              kFraction,   1,         kFilters)   \
+  ROW(kMinP,              "min_p",              kFraction,   0,         kFilters)   \
+  ROW(kSeed,              "seed",               kInteger,    0,         kNothing)   \
+  ROW(kOffset,            "offset",             kInteger,    0,         kNothing)   \
+  ROW(kStopTokens,        "stop_tokens",        kTokenList,  0,         kStopping)  \
+  ROW(kBudget,            "max_tokens",         kCount,      INT64_MAX, kStopping)  \
+  ROW(kConvention,        "convention",         kConvention, 0,         kNothing)   \
+  ROW(kMinTokens,         "min_tokens",         kCount,      0,         kEdits)     \
+  ROW(kRepetitionPenalty, "repetition_penalty", kDivisor,    1,         kEdits)     \
+  ROW(kPresencePenalty,   "presence_penalty",   kPenalty,    0,         kEdits)     \
+  ROW(kFrequencyPenalty,  "frequency_penalty",  kPenalty,    0,         kEdits)     \
+  ROW(kHistory,           "history",            kHistory,    0,         kNothing)   \
+  ROW(kBiasIds,           "bias_ids",           kBiasIds,    0,         kEdits)     \
+  ROW(kBiasValues,        "bias_values",        kBiases,     0,         kNothing)
 // clang-format on
 
 // The drafter's temperature is read like a setting, but it is not a field of `Sampling`.
@@ -44,7 +57,8 @@ enum class Needs : uint8_t { kNothing, kFilters, kStopping };
 enum SettingName { SPECDEC_SETTINGS(SPECDEC_CONSTANT) kDraftTemperature, kSettingCount };
 #undef SPECDEC_CONSTANT
 
-constexpr int kSamplingFields = kDraftTemperature;
+// The first fields of `Sampling` are also keywords.
+constexpr int kKeywordFields = kMinTokens, kSamplingFields = kDraftTemperature;
 
 struct SettingRow {
   const char* name;
@@ -53,7 +67,8 @@ struct SettingRow {
   Needs needs;
 
   SPECDEC_ANYWHERE constexpr bool is_real() const {
-    return kind == SettingKind::kMagnitude || kind == SettingKind::kFraction;
+    return kind == SettingKind::kMagnitude || kind == SettingKind::kFraction ||
+           kind == SettingKind::kPenalty || kind == SettingKind::kDivisor;
   }
 
   SPECDEC_ANYWHERE constexpr bool is_integer() const {
@@ -62,6 +77,8 @@ struct SettingRow {
 
   // The host applies these two to scalars, and the device to the entries of tensors.
   SPECDEC_INLINE bool allows(float value) const {
+    if (kind == SettingKind::kPenalty) return is_finite(value);
+    if (kind == SettingKind::kDivisor) return value >= 0x1p-100f && value <= 0x1p100f;
     return kind == SettingKind::kFraction ? value >= 0.f && value <= 1.f
                                           : is_valid_temperature(value);
   }
@@ -82,12 +99,13 @@ SPECDEC_ANYWHERE constexpr SettingRow setting_row(int name) {
 }
 
 // A bit for each number that a kernel reads.
-SPECDEC_ANYWHERE constexpr uint32_t settings_read(bool with_filters) {
+SPECDEC_ANYWHERE constexpr uint32_t settings_read(bool with_filters, bool with_edits) {
   uint32_t bits = 0;
   for (int name = 0; name < kSettingCount; ++name) {
     const SettingRow row = setting_row(name);
-    if ((row.is_real() || row.is_integer()) && (with_filters || row.needs != Needs::kFilters))
-      bits |= 1u << name;
+    const bool is_compiled = (with_filters || row.needs != Needs::kFilters) &&
+                             (with_edits || row.needs != Needs::kEdits);
+    if ((row.is_real() || row.is_integer()) && is_compiled) bits |= 1u << name;
   }
   return bits;
 }

@@ -102,6 +102,9 @@ struct Siblings {
 // `Lanes` is whatever runs the walk: one CPU thread, or a warp whose lanes all hold the same state.
 //   first(begin, end, test)  the lowest index that passes, or kNone
 //   each(count, action)      the action for every index, in any order
+//   each_in_order(count, key, action)
+//                            action(i, key(i)) unless that key is kNone; in order, for equal keys
+//   largest(count, value)    the largest of the int values, or 0
 //   sum(count, value)        the sum of the int64 values
 //   scan(count, value, put)  put(i, the sum of the values up to and including that of i)
 //   store(place, value)      a write that all lanes see afterwards

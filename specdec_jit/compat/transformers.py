@@ -14,6 +14,7 @@ from .._result import Status, VerifyResult
 from .._seeds import Ints
 from ._generate import config
 from ._generate.decoder import Decoder, Drafter
+from ._generate.edits import Edits
 from ._generate.text import Text
 
 __all__ = ["Step", "speculate"]
@@ -84,13 +85,15 @@ def speculate(
     pad = next(token for token in (pad, *stops, 0) if token is not None)
     text = Text(prompt, mask.to(model.device), max(length, prompt.shape[1]), pad)
     decoder, budgets = Decoder(model, draft_model, text), (length - text.ends).clamp(min=0)
-    settings |= {"rule": rule, "stop_tokens": prompt.new_tensor(stops)}
+    settings |= {"stop_tokens": prompt.new_tensor(stops)}
+    edits = Edits(processors, stops, prompt)
     while budgets.any():
         proposal, old_ends = decoder.propose(drafter), text.ends
         if processors:
             logits = config.process(processors, proposal, text, budgets)
             proposal = replace(proposal, target_logits=logits)
-        verify = partial(proposal.verify, **settings, max_tokens=budgets)
+        own = edits.settings(old_ends, proposal.target_logits.shape[-1]) | {"max_tokens": budgets}
+        verify = partial(proposal.verify, rule=rule, **settings, **own)
         result = verify(logprobs=on_step is not None)
         if (result.status & Status.BAD_TARGET.value).any():
             raise RuntimeError("the model's logits hold a NaN or +inf, or allow no token")
@@ -104,6 +107,7 @@ def speculate(
             assert result.logprobs is not None
             kept = text.columns(old_ends, result.tokens.shape[1]) < text.ends[:, None]
             on_step(Step(result.tokens.where(kept, -1), result.logprobs.where(kept, 0), verify))
+        edits.count(result.tokens)
 
     sequences = text.whole().to(input_ids.device)
     if generation_config.return_dict_in_generate:

@@ -11,6 +11,7 @@ from helpers import NAN, follows
 from odd_values import UNUSABLE
 
 hf = pytest.importorskip("transformers")
+from specdec_jit.compat._generate import config  # noqa: E402
 from specdec_jit.compat.transformers import speculate  # noqa: E402
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -21,10 +22,10 @@ def model(kind="gpt2", vocab_size=11, attention="sdpa", **more):
     ids = {"bos_token_id": 0, "eos_token_id": None, "pad_token_id": 0}
     if kind != "gpt2":
         more |= {"intermediate_size": 32, "num_key_value_heads": 1}
-    config = hf.AutoConfig.for_model(
+    made = hf.AutoConfig.for_model(
         kind, vocab_size=vocab_size, initializer_range=0.5, **SIZES, **ids, **more
     )
-    return hf.AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    return hf.AutoModelForCausalLM.from_config(made, attn_implementation=attention).eval()
 
 
 def pair(kind="gpt2", **more):
@@ -86,10 +87,10 @@ def test_a_perfect_drafter_is_never_rejected(device, drafts):
 @pytest.mark.parametrize(
     "option",
     [
-        {"repetition_penalty": 1.8},
+        {"repetition_penalty": 1.8, "bad_words_ids": [[3, 4]]},
         {"no_repeat_ngram_size": 3},
         {"encoder_repetition_penalty": 2.0},
-        {"min_new_tokens": 9, "eos_token_id": list(range(1, 8))},
+        {"min_new_tokens": 9, "eos_token_id": list(range(1, 8)), "suppress_tokens": [9]},
         {"forced_eos_token_id": 9, "suppress_tokens": [2, 3], "renormalize_logits": True},
     ],
     ids=lambda option: next(iter(option)),
@@ -97,6 +98,20 @@ def test_a_perfect_drafter_is_never_rejected(device, drafts):
 def test_other_processors_see_each_nodes_own_text(device, drafts, option):
     target, draft = pair()
     assert torch.equal(generate(target, draft, drafts=drafts, **option), generate(target, **option))
+
+
+@pytest.mark.parametrize("drafts", [4, (2, 3)])
+@pytest.mark.parametrize("ignored", [None, 0, 3, 7])
+def test_the_penalty_and_the_minimum_length_are_in_the_launch(device, monkeypatch, drafts, ignored):
+    """Except for a penalty that also ignores some of the output."""
+    runs, process = [], config.process
+    monkeypatch.setattr(config, "process", lambda *args: runs.append(1) or process(*args))
+    target, draft = pair()
+    options = {"repetition_penalty": 1.8, "min_new_tokens": 9, "eos_token_id": [1, 2, 5, 7, 9]}
+    if ignored is not None:
+        options = {"logits_processor": [hf.RepetitionPenaltyLogitsProcessor(3.0, ignored)]}
+    text = generate(target, draft, drafts=drafts, **options)
+    assert torch.equal(text, generate(target, **options)) and bool(runs) == (ignored == 7)
 
 
 def test_a_criterion_of_ones_own_cuts_inside_a_step(device):

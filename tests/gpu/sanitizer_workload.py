@@ -16,6 +16,7 @@ from peer_inputs import adapter_inputs, call_every_adapter
 from plugins.test_vllm_layout import Layout
 from specdec_jit import (
     DraftVocabulary,
+    TokenHistory,
     compaction,
     draw_children,
     extract_draft_tokens,
@@ -84,6 +85,7 @@ with torch.device("cuda"):
         compaction(parents),
     )
     extract_draft_tokens(**extraction())
+    TokenHistory(3, 2500).extend(torch.randint(-1, 2500, (5, 70)), torch.tensor([2, 0, 2, 7, 1]))
     eagle_sample_and_accept_draft_tokens(*example())
     for size, warps in [(7, 0), (5003, 3), (135000, 0)]:
         with schedule(warps=warps):

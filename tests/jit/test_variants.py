@@ -8,7 +8,7 @@ import torch
 
 from call_kinds import KINDS, mixed_batch, verify
 from helpers import DTYPES, misaligned
-from specdec_jit import BuildError, _kernels, _variants, sample, verify_chain, warm_up
+from specdec_jit import BuildError, Sampling, _kernels, _variants, sample, verify_chain, warm_up
 from specdec_jit._jit import loader
 from specdec_jit._jit.spec import Target
 from specdec_jit._modules import VARIANTS, artifacts_for
@@ -48,7 +48,7 @@ def test_a_prebuilt_folder_has_a_tuned_kernel_for_every_call(variant_for):
         for dtype in DTYPES
         for size in (64, 67)
     }
-    assert len(asked) > 50 and asked <= {*artifacts_for(Target(90))} - {VERIFY.general()}
+    assert len(asked) > 50 and asked <= {*artifacts_for(Target(90))} & {*VERIFY.tuned()}
 
 
 def test_python_and_the_kernels_number_variants_alike(variant_for):
@@ -60,6 +60,9 @@ def test_python_and_the_kernels_number_variants_alike(variant_for):
         variant_for(verify_chain, half, tokens, half[:, :2], rule="block"),
         variant_for(verify_chain, half, tokens, logits[:, :2]),
         variant_for(verify_chain, logits.bfloat16(), tokens, stop_tokens=tokens, logprobs=True),
+        variant_for(
+            verify_chain, half, tokens, sampling=Sampling(min_tokens=1, stop_tokens=tokens)
+        ),
     ]
     assert [cubin.name.removeprefix("verify_") for cubin in asked] == [
         "fixed_drafts_chains_float32",
@@ -67,6 +70,7 @@ def test_python_and_the_kernels_number_variants_alike(variant_for):
         "sampled_drafts_chains_block_rule_float16",
         "sampled_drafts_chains_any_row",
         "fixed_drafts_chains_bfloat16",
+        "fixed_drafts_chains_filters_edits_float16",
     ]
 
 

@@ -87,7 +87,7 @@ def row_of(c, request, node):
     def pick(tensor):
         return tensor[request] if c.op == "sample" else tensor[request, node]
 
-    row = pick(c.arguments["logits" if c.op == "sample" else "target_logits"]).double()
+    row = pick(c.unedited["logits" if c.op == "sample" else "target_logits"]).double()
     if (mask := c.arguments.get("token_bitmask")) is not None:
         allowed = (pick(mask)[:, None] >> torch.arange(32) & 1).flatten()[: len(row)]
         row = row.masked_fill(allowed == 0, -INF)

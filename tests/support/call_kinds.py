@@ -2,11 +2,12 @@
 
 import torch
 
+from edits import random_edits
 from helpers import DRAFTINGS, bound, chains, mixed_filters, pack, random_parents, trees
 from specdec_jit import verify_chain, verify_tree
 
 # How drafts were made, the rule, and whether every option is used, or only the filters, or only
-# vLLM's on rows full of ties.
+# vLLM's on rows full of ties, or the filters and all edits.
 KINDS = [
     ("chain", None, "token", False),
     ("chain", "sampled", "token", False),
@@ -20,6 +21,10 @@ KINDS = [
     ("chain", None, "token", "ties"),
     ("chain", "sampled", "token", "ties"),
     ("chain", "sampled", "block", "ties"),
+    ("chain", None, "token", "edits"),
+    ("chain", "sampled", "token", "edits"),
+    ("chain", "sampled", "block", "edits"),
+    ("tree", "without_replacement", "block", "edits"),
     ("tree", "mixed", "token", "ties"),
     ("tree", None, "token", "filters"),
     ("tree", None, "token", False),
@@ -44,6 +49,8 @@ def mixed_batch(batch, size, dtype, kind):
             "convention": "vllm",
             "target_logits": (arguments["target_logits"] / 2).round(),
         }
+    if options == "edits":
+        arguments |= random_edits(arguments["target_logits"])
     if options is True:
         mask = pack(torch.rand(batch, 1, size) < 0.9).expand(
             -1, arguments["target_logits"].shape[1], -1

@@ -3,11 +3,13 @@
 import math
 import random
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 import specdec_jit
+from edits import on_a_copy, random_edits
 from helpers import (
     CONVENTIONS,
     DRAFTINGS,
@@ -35,6 +37,11 @@ class Configuration:
     lengths: torch.Tensor | None  # if the rows are to be packed
     seed: int
 
+    @cached_property
+    def unedited(self):
+        """The arguments of an equal call that has no edits."""
+        return on_a_copy(self.arguments) if "prompts" in self.arguments else self.arguments
+
     def call(self, device, scramble, **changes):
         """With `scramble`, every tensor takes a random one of the forms that mean the same."""
         rng, arguments = random.Random(self.seed), self.arguments | changes
@@ -46,7 +53,7 @@ class Configuration:
             if isinstance(value, torch.Tensor):
                 moved = value.to(device)
                 arguments[name] = reformed(name, moved, rng) if scramble else moved
-        if "convention" in arguments:
+        if "convention" in arguments or "prompts" in arguments:
             arguments = bound(arguments)
         return getattr(specdec_jit, self.op)(**arguments, enable_pdl=rng.random() < 0.5)
 
@@ -82,6 +89,9 @@ def configuration(seed):
 
     if op not in ("softmax", "draw_children") and seed % 5 > 1:
         made["convention"] = [*CONVENTIONS, "vllm"][1 + seed % 3]
+
+    if op not in ("softmax", "draw_children") and seed % 7 == 0:
+        made |= random_edits(target, ~tainted, rng.choice([0, 5, 300]), rng.choice([0, 3, 70]))
 
     lengths = None
     if op.startswith("verify"):

@@ -13,7 +13,7 @@ import pytest
 import scipy.stats
 import torch
 
-from specdec_jit import Sampling, _kernels, verify_chain
+from specdec_jit import Sampling, TokenHistory, _kernels, verify_chain
 from specdec_jit._jit import cache, settings
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -67,8 +67,22 @@ def chains(batch, drafts, size, dtype=torch.float32, sampled=True):
     }
 
 
+def history_of(prompts, outputs, size):
+    history = TokenHistory(len(prompts), size, getattr(prompts, "device", None))
+    for slot, texts in enumerate(zip(prompts, outputs, strict=True)):
+        history.start(slot, *texts)
+    return history
+
+
 def bound(arguments):
-    """The same arguments, with the settings among them in a `Sampling`."""
+    """The same arguments, with the settings among them in a `Sampling`.
+
+    Rows of "prompts" and "outputs" become its history.
+    """
+    if "prompts" in arguments:
+        arguments = dict(arguments)
+        size = arguments.get("target_logits", arguments.get("logits")).shape[-1]
+        arguments["history"] = history_of(arguments.pop("prompts"), arguments.pop("outputs"), size)
     names = {field.name for field in dataclasses.fields(Sampling)}
     rest = {name: value for name, value in arguments.items() if name not in names}
     return rest | {"sampling": Sampling(**{name: arguments[name] for name in names & {*arguments}})}
@@ -127,7 +141,7 @@ def only_general_kernels():
         _kernels.library(name, torch.device("cuda")).finish_loading()
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         for entry in cache.Cache(settings.cache_dir()).entries():
-            if entry.module in _kernels.MODULES or "_general_" in entry.module:
+            if entry.module in _kernels.MODULES or entry.module.endswith("_general_any_row"):
                 shutil.copy(entry.path, folder)
         patch.setenv(settings.CACHE_DIR, folder)
         patch.setenv(settings.NO_COMPILE, "1")

@@ -40,7 +40,7 @@ def described(value):
         return "meta" if value.is_meta else value.tolist()
     if isinstance(value, (tuple, list)):
         return [described(item) for item in value]
-    if dataclasses.is_dataclass(value) or isinstance(value, s.DraftVocabulary):
+    if dataclasses.is_dataclass(value) or isinstance(value, (s.DraftVocabulary, s.TokenHistory)):
         return described([v for k, v in vars(value).items() if k != "_binding"])
     return value if isinstance(value, int) else None
 

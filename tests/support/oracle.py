@@ -99,3 +99,45 @@ def token_rule_path(laws, draft_laws, tokens, coins, last_coin):
         if not coins[node] * q[token] < p[token]:
             return list(range(node + 1)), by_running_sum((p - q).clamp(min=0), last_coin)
     return list(range(len(tokens))), by_running_sum(laws[-1].double(), last_coin)
+
+
+def edited(row, path=(), prompt=(), output=(), convention="transformers", **settings):
+    """One float32 row after a request's edits, in an engine's own steps and order."""
+    row, size = row.float().clone(), len(row)
+
+    def counts(tokens):
+        return torch.tensor([t for t in tokens if 0 <= t < size], dtype=torch.int64).bincount(
+            minlength=size
+        )
+
+    def number(name, default=0.0):
+        return torch.tensor(settings.get(name, default), dtype=torch.float32)
+
+    def add_biases():
+        pairs = zip(settings.get("bias_ids", ()), settings.get("bias_values", ()), strict=True)
+        for token, value in pairs:
+            if token >= 0:
+                row[token] += torch.tensor(value, dtype=torch.float32)
+
+    def repeat(seen):
+        factor = number("repetition_penalty", 1.0)
+        shrunk = row * (1 / factor) if convention == "vllm" else row / factor.expand(size)
+        row[seen] = shrunk.where(row > 0, row * factor)[seen]
+
+    times = counts([*output, *path])
+    frequency, presence = (
+        number("frequency_penalty") * times,
+        number("presence_penalty") * (times > 0),
+    )
+    if convention == "sglang":
+        row -= frequency + presence
+        repeat(times > 0)
+        add_biases()
+    else:
+        add_biases()
+        repeat(times + counts(prompt) > 0)
+        row -= frequency
+        row -= presence
+    if len(path) < settings.get("min_tokens", 0):
+        row[counts(settings.get("stop_tokens", ())) > 0] = -math.inf
+    return row

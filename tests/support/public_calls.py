@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import torch
 
 import specdec_jit as s
+from edits import random_edits
 from helpers import bound, chains, links_of, mixed_filters, pack, paths_of, trees
 from peer_inputs import node_outputs, sglang_sampling, sglang_tree, tokenspeed_sampling, vllm_batch
 from specdec_jit.compat import flashinfer, sglang, tensorrt_llm, tokenspeed, vllm
@@ -48,18 +49,35 @@ def verifications(function, made):
     ]
 
 
+def started(slot, prompt, output):
+    (history := s.TokenHistory(BATCH, SIZE)).start(slot, prompt, output)
+    return history
+
+
+def extended(tokens, slots):
+    history = s.TokenHistory(BATCH, SIZE)
+    return history.extend(tokens, slots), history
+
+
 def core_calls():
     parents, logits = torch.tensor(PARENTS), torch.randn(BATCH, SIZE)
     noise = {"seed": torch.arange(BATCH), "offset": torch.arange(BATCH) + 9}
     row = {"logits": logits, "token_bitmask": bitmask(logits), "slots": torch.randperm(BATCH)}
     layer = {"draft_logits": torch.randn(BATCH, 2, SIZE), "nodes": parents[3:], "count": 3}
     first_child, next_sibling = links_of(parents)
+    edits = random_edits(logits[:, None])
+    penalties = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.25}
     path = torch.tensor([[0, 2, 4, -1, -1]] * BATCH)
     return [
         *verifications(s.verify_chain, chains(BATCH, 3, SIZE)),
         *verifications(s.verify_tree, trees(BATCH, parents, SIZE, drafting="mixed")),
         (s.sample, row | mixed_filters(BATCH) | noise | {"enable_pdl": True}),
         (s.sample, bound(row | NUMBERS)),
+        (s.sample, bound(row | edits | noise)),
+        (s.sample, bound(row | edits | penalties | {"min_tokens": 2, "seed": 5})),
+        (s.TokenHistory, {"slots": BATCH, "vocabulary_size": SIZE}),
+        (started, {"slot": 2, "prompt": edits["prompts"][0], "output": edits["outputs"][0]}),
+        (extended, {"tokens": edits["outputs"], "slots": row["slots"]}),
         (s.sample, {"logits": logits, "temperature": 0.0, "generator": None}),
         (s.sample, {"logits": logits, "seed": 2**63 + 1}),
         (s.softmax, {"logits": logits, "temperature": 0.75, "out_dtype": torch.float32}),

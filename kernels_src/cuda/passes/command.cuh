@@ -40,6 +40,7 @@ struct Command : Brief {
   KeyRange range;
 
   Siblings without;  // with `kSkipsSiblings`
+  int edited_node;   // with `kEdits`: the node of p, or kNone if its request has no edits
 };
 
 // By a whole warp. Has a bit for each place of `lane` in the tile, unless a sibling holds its

@@ -80,7 +80,7 @@ class Histogram {
   }
 
   SPECDEC_INLINE void accumulate(const Pass& pass, const Amount* sums, int lane) {
-    const Keys keys(pass.p.row.dtype);
+    const Keys keys(pass.p.dtype());
     Amount own{};
 #pragma unroll 4
     for (int i = 0; i < kEach; ++i) {

@@ -3,6 +3,7 @@
 
 #include "cuda/passes/command.cuh"
 #include "cuda/passes/summary.cuh"
+#include "cuda/tiles/edited_tile.cuh"
 
 namespace specdec::cuda {
 
@@ -18,6 +19,8 @@ class Leader : public Traits {
       : shared_(shared), size_(pass_size<Traits>(batch)) {}
 
   SPECDEC_INLINE static Row as_compiled(const Row& row) { return Tile::as_compiled(row); }
+
+  SPECDEC_INLINE static const Edits& edits() { return shared_edits(); }
 
   // A block that works alone reads whole rows by itself, and gets the same bits as its team would.
   SPECDEC_INLINE void work_alone(bool alone) { is_alone_ = alone; }
@@ -143,6 +146,7 @@ class Leader : public Traits {
     if (pass.kind != Pass::kHistogram) command.noise = pass.noise;
     if (kWithQ) command.q = q.row.data, command.q_scale = q.scale;
     if (Traits::kSkipsSiblings) command.without = pass.without;
+    if (Traits::kEdits) command.edited_node = p.edits ? p.node : kNone;
     if (pass.kind == Pass::kRowStats) return;
     command.p_max = p.max, command.p_factor = p.factor;
     command.q_max = q.max, command.q_factor = q.factor;
@@ -219,7 +223,7 @@ class Leader : public Traits {
     ArgMax fastest;
 #pragma unroll 1
     for (int turn = 1;; ++turn) {
-      const float p = pass.p.row.decode(entrant.p_bits);
+      const float p = pass.p.decode(entrant.token, entrant.p_bits);
       const float q = kWithQ ? pass.q.row.decode(entrant.q_bits) : -INFINITY;
       const float own = pass.kind == Pass::kResidual ? residual_weight(pass, entrant.token, p, q)
                                                      : weight(p, max, pass.p.scale);

@@ -3,6 +3,7 @@
 
 #include "cuda/passes/command.cuh"
 #include "cuda/passes/summary.cuh"
+#include "cuda/tiles/edited_tile.cuh"
 
 namespace specdec::cuda {
 
@@ -16,9 +17,10 @@ class Reader {
  public:
   static constexpr bool kWithQ = Traits::kTakesQ, kFilters = Traits::kFilters;
 
-  // `batch` gives the form of the rows, and commands say where they are.
-  SPECDEC_INLINE Reader(const Batch& batch, SharedStorage<kFilters>& shared)
-      : batch_(batch), shared_(shared) {
+  // `batch` gives the form of the rows, and commands say where they are. In a call with edits,
+  // `staging` has room for a tile of floats for each reader.
+  SPECDEC_INLINE Reader(const Batch& batch, SharedStorage<kFilters>& shared, float* staging)
+      : batch_(batch), shared_(shared), staging_(staging) {
     join(Team());
   }
 
@@ -109,6 +111,25 @@ class Reader {
                : 0;
   }
 
+  SPECDEC_INLINE bool is_edited() const {
+    if constexpr (Traits::kEdits) return command().edited_node != kNone;
+    return false;
+  }
+
+  // The logits of a settled tile, or of its part from `first_place` on.
+  template <class Part>
+  SPECDEC_INLINE decltype(auto) logits_of(Part& part, int tile, int first_place = 0,
+                                          bool is_p = true) const {
+    if constexpr (Traits::kEdits) {
+      EditedTile<Part::kCount> wide(part);
+      if (is_p && is_edited())
+        wide.edit(command().edited_node, tile, first_place, staging_ + (warp_id() - 1) * kTileSize);
+      return wide;
+    } else {
+      return part;
+    }
+  }
+
   SPECDEC_INLINE bool is_wanted(Cursor c) const {
     return command().stripes[c.stripe() / kLanes] >> c.stripe() % kLanes & 1;
   }
@@ -146,19 +167,21 @@ class Reader {
       if (is_masked() && !in_q) tile.keep(places_allowed(mask));
       if (Traits::kDrawsChildren)
         tile.keep(places_without(command().without, here.tile, lane_id()));
-      const float own_max = tile.max(), max = warp_max(own_max);
+      const auto& logits = logits_of(tile, here.tile, 0, !in_q);
+      const float own_max = logits.max(), max = warp_max(own_max);
       // The next loads start only now, as a warp that waits for one load waits for all in flight.
       const auto load_next = [&](Tile& into) {
         into.load(row_of(next), next.tile);
         if (is_masked() && !(kWithQ && next.in_q)) mask = load_mask(command().allowed, next.tile);
+        if (is_edited()) prefetch_history(shared_edits().history(), next.tile);
       };
       Tile ahead;
       if constexpr (Tile::kTwoFit) {
         ahead = {};
         if (!last) load_next(ahead);
       }
-      Summary part{max, 0.f, argmax ? first_token_at(tile, max, here.tile) : 0, own_max};
-      if (scale > 0.f && max != -INFINITY) part.mass = weigh_tile(tile, max, scale);
+      Summary part{max, 0.f, argmax ? first_token_at(logits, max, here.tile) : 0, own_max};
+      if (scale > 0.f && max != -INFINITY) part.mass = weigh_tile(logits, max, scale);
       if (!Tile::kTwoFit && !last) load_next(tile);
       share = here.starts_stripe() ? part : merge(share, part, scale);
       if (ends_stripe(next)) send<kFilters>(here, share, scale > 0.f, argmax, boosts);
@@ -195,8 +218,8 @@ class Reader {
     float chains[4] = {};
 #pragma unroll 1
     for (int first = 0; first < kLaneSize; first += Half::kCount) {
-      Half p_part, q_part;
-      p_part.load(p.row, tile, first);
+      Half p_stored, q_part;
+      p_stored.load(p.row, tile, first);
       if constexpr (kWithQ) {
         if constexpr (Half::kAnyRow) {
           batch_.vocabulary_map.data ? q_part.gather(q.row, batch_.vocabulary_map, tile, first)
@@ -207,8 +230,9 @@ class Reader {
       }
       const uint32_t mask = is_masked() ? load_mask(o.allowed, tile) : 0;
       if (boost == 0.f) boost = o.noise.lane_boost(lane_here());
-      p_part.settle(p.row, tile);
-      if (is_masked()) p_part.keep(places_allowed(mask) >> first);
+      p_stored.settle(p.row, tile);
+      if (is_masked()) p_stored.keep(places_allowed(mask) >> first);
+      auto&& p_part = logits_of(p_stored, tile, first);
       if (kFilters && o.cutoff.last_tie < (tile + 1) * kTileSize)
         p_part.keep(places_before_cut(p_part, token_at(tile, lane_id(), first), o.cutoff));
       if constexpr (kWithQ) {
@@ -242,7 +266,7 @@ class Reader {
     if constexpr (kFilters) {
       const Command& o = command();
       const Row row = p_at(o.p);
-      const Keys keys(row.dtype);
+      const Keys keys(is_edited() ? Dtype::kFloat32 : row.dtype);
       const KeyRange range = o.range;
       const float cutoff = o.cutoff.logit, max = o.p_max, scale = o.p_scale;
       for (Cursor here{first_stripe_, 0}; here.tile != kPastTheEnd; here = after(here, false)) {
@@ -252,15 +276,16 @@ class Reader {
         const uint32_t mask = is_masked() ? load_mask(o.allowed, here.tile) : 0;
         tile.settle(row, here.tile);
         if (is_masked()) tile.keep(places_allowed(mask));
+        const auto& logits = logits_of(tile, here.tile);
         uint32_t places =
-            fold_values<kLaneSize>([&](int i) { return tile[i] >= cutoff ? 1u << i : 0; },
+            fold_values<kLaneSize>([&](int i) { return logits[i] >= cutoff ? 1u << i : 0; },
                                    [](uint32_t a, uint32_t b) { return a | b; });
 #pragma unroll 1
         for (int most = __reduce_max_sync(kAllLanes, __popc(places)); most > 0; --most) {
           if (!places) continue;
           const int place = 31 - __clz(places);
           places ^= 1u << place;
-          const float logit = tile.at(place);
+          const float logit = logits.at(place);
           const int key = range.key_of(keys, token_at(here.tile, lane_id(), place), logit, cutoff);
           shared_.histogram.add(range, key, logit, max, scale);
         }
@@ -305,6 +330,7 @@ class Reader {
 
   const Batch& batch_;
   SharedStorage<kFilters>& shared_;
+  float* const staging_;
   int first_stripe_, stripe_step_;
   int turn_ = 0;
 };

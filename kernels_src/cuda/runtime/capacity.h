@@ -17,9 +17,10 @@ constexpr int kMaxTeamBlocks = 16;
 struct Capacity {
   bool from_sm90;  // the kernel was built with clusters and programmatic dependent launch
   int processors;
-  int warps;        // resident on one processor
-  int block_warps;  // at most
-  int team_blocks;  // at most
+  int warps;         // resident on one processor
+  int block_warps;   // at most
+  int team_blocks;   // at most
+  int shared_bytes;  // dynamic, for a block, at most
 
   // Clusters cannot use the processors that are left over in each group. By log2 of their size.
   int reachable[5];

@@ -131,8 +131,11 @@ class Kernel {
     check(set(CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared),
           "raising a kernel's shared memory");
     Capacity capacity{of_kernel(CU_FUNC_ATTRIBUTE_PTX_VERSION) >= 90,
-                      of_device(cudaDevAttrMultiProcessorCount), resident_warps(),
-                      of_kernel(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK) / 32, 1};
+                      of_device(cudaDevAttrMultiProcessorCount),
+                      resident_warps(),
+                      of_kernel(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK) / 32,
+                      1,
+                      shared};
     if (capacity.from_sm90 && of_device(cudaDevAttrClusterLaunch)) {
       set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);  // if refused, they stay smaller
       capacity.team_blocks = largest_team(capacity.block_warps, 0, nullptr);

@@ -222,6 +222,7 @@ class PackedTile {
     return larger;
   }
 
+ protected:
   uint32_t words_[kTwoFit ? kCount / 2 : kCount], edge_;
 };
 

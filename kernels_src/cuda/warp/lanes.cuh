@@ -92,6 +92,36 @@ struct WarpLanes {
     __syncwarp();
   }
 
+  template <class Key, class Action>
+  SPECDEC_INLINE static void each_in_order(int count, Key key, Action action) {
+#pragma unroll 1
+    for (int first = 0; first < count; first += kLanes) {
+      const int i = first + lane_here(), own = i < count ? key(i) : -1;
+      if (!__any_sync(kAllLanes, own >= 0)) continue;
+      const uint32_t earlier = __match_any_sync(kAllLanes, own) & (1u << lane_here()) - 1;
+      const int turn = own >= 0 ? __popc(earlier) : -1, last = __reduce_max_sync(kAllLanes, turn);
+#pragma unroll 1
+      for (int now = 0; now <= last; ++now) {
+        if (turn == now) action(i, own);
+        __syncwarp();
+      }
+    }
+  }
+
+  // Each lane has several values in flight, for which it may repeat the last.
+  template <class Value>
+  SPECDEC_INLINE static int largest(int count, Value value) {
+    constexpr int kAtOnce = 8;
+    int most = 0;
+#pragma unroll 1
+    for (int first = 0; first < count; first += kAtOnce * kLanes) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i)
+        most = max(most, value(min(first + i * kLanes + lane_id(), count - 1)));
+    }
+    return __reduce_max_sync(kAllLanes, most);
+  }
+
   template <class Value>
   SPECDEC_INLINE static int64_t sum(int count, Value value) {
     int64_t total = 0;

@@ -9,7 +9,7 @@ void run(const VllmArgs& args, const Launch& launch) {
   cpu::for_each_request(args, launch, [&](cpu::Workspace& work, int64_t item) {
     const auto settings_of = [&](int64_t slot) { return StoredSettings{args, item, slot}; };
     work.verify(args, read_request<cpu::OneLane>(args, item, work.scratch.nodes, settings_of,
-                                                 settings_read(true)));
+                                                 settings_read(true, false)));
   });
 }
 

@@ -31,6 +31,9 @@ struct VerifyArgs : Batch {
   int stop_count;
   Output<float> out_logprobs;
   Output<int32_t> out_emitted, out_finish;
+
+  bool has_edits;
+  EditTables edit_tables;
 };
 
 void run(const VerifyArgs& args, const Launch& launch);
@@ -79,6 +82,16 @@ SPECDEC_INLINE void read_node(const VerifyArgs& args, int64_t request, int n, bo
   const NodeCells cells(args, request, n, is_tree);
   const Number token = cells.token.load(), parent = cells.parent.load();
   fill_node(args, n, token.integer(), parent.integer(), node);
+}
+
+// Reads a slot's edits into `edits`, and returns its values, which those may have made invalid.
+template <class Lanes>
+SPECDEC_INLINE SettingValues with_edits(const VerifyArgs& args, int64_t slot, const Node* nodes,
+                                        SettingValues values, Edits& edits) {
+  Lanes::store(edits,
+               Edits::read<Lanes>(args.edit_tables, slot, args.convention, args.target.first.size,
+                                  nodes, !args.parents.data, values));
+  return values;
 }
 
 // Reads a request's settings from memory, one by one.

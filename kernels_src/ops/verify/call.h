@@ -73,23 +73,14 @@ class Call : public Arguments {
     read_settings();
   }
 
-  void read_setting(SettingName name, const Argument& argument) {
+  // Reads a setting that is a number, and returns whether the call uses it.
+  bool read_setting(SettingName name, const Argument& argument) {
     const SettingRow row = setting_row(name);
-    const uint64_t off = row.is_real() ? bit_cast<uint64_t>(double(row.off)) : row.off;
-    Setting& setting = args.settings[name] = {nullptr, 0, off, true};
-    const bool is_ignored = row.needs == Needs::kStopping && !can_stop_;
-    if (!argument.is_given() || is_ignored) return;
-    if (row.kind == SettingKind::kConvention) {
-      args.convention = Convention(argument.integer());
-    } else if (row.kind == SettingKind::kTokenList) {
-      read_stop_tokens(argument);
-    } else {
-      setting = argument.numbers(row);
-      if (argument.is_tensor() && argument.rank() > 0) index_setting(name, argument, setting);
-    }
-    if (!argument.is_tensor() && setting.constant == off) return;
-    args.has_filters |= row.needs == Needs::kFilters;
-    cuts_ |= row.needs == Needs::kStopping;
+    const uint64_t off = turn_off(name);
+    if (!argument.is_given()) return false;
+    Setting& setting = args.settings[name] = argument.numbers(row);
+    if (argument.is_tensor() && argument.rank() > 0) index_setting(name, argument, setting);
+    return argument.is_tensor() || setting.constant != off;
   }
 
   // Only a call that has any of these passes them. `rows` is how many rows of q a request has.
@@ -156,7 +147,7 @@ class Call : public Arguments {
   }
 
  private:
-  static constexpr int kMaxStopTokens = 1024;
+  static constexpr int kMaxStopTokens = 1024, kMaxBiases = 4096;
 
   // How long the tensors with an entry per request must be. With slots, the first one decides.
   int64_t slots_of(const Argument& tensor) {
@@ -168,10 +159,15 @@ class Call : public Arguments {
   // drawn if it has none.
   void read_settings() {
     args.seed_is_shared = true;
-    read_group([&] {
-      for (int name = 0; name < kSamplingFields; ++name) {
-        read_setting(SettingName(name), next(setting_row(name).name));
+    read_group([&](bool is_whole) {
+      std::optional<Argument> stops;
+      for (int name = 0; name < kKeywordFields; ++name) {
+        const Argument field = next(setting_row(name).name);
+        if (name == kStopTokens) stops = field;
+        read_keyword_field(SettingName(name), field);
       }
+      for (int name = kKeywordFields; name < kSamplingFields; ++name) turn_off(SettingName(name));
+      if (is_whole) read_edits(*stops);
     });
     if (const Argument drawn = next("seed"); drawn.is_given()) read_setting(kSeed, drawn);
     args.settings[kDraftTemperature] = args.settings[kTemperature];
@@ -189,16 +185,78 @@ class Call : public Arguments {
     if (name == kSeed) args.seed_is_shared = false;
   }
 
-  void read_stop_tokens(const Argument& stops) {
-    if (stops.rank() != 1 && (stops.rank() != 2 || stops.size(0) != slots_of(stops))) {
-      stops.bad_shape("[S] or [" + std::to_string(slot_count_.value_or(args.requests)) + ", S]");
+  // Returns the constant that it then has.
+  uint64_t turn_off(SettingName name) {
+    const SettingRow row = setting_row(name);
+    const uint64_t off = row.is_real() ? bit_cast<uint64_t>(double(row.off)) : row.off;
+    args.settings[name] = {nullptr, 0, off, true};
+    return off;
+  }
+
+  void read_keyword_field(SettingName name, const Argument& field) {
+    const SettingRow row = setting_row(name);
+    turn_off(name);
+    if (!field.is_given() || (row.needs == Needs::kStopping && !can_stop_)) return;
+    if (row.kind == SettingKind::kConvention) {
+      args.convention = Convention(field.integer());
+    } else if (row.kind == SettingKind::kTokenList) {
+      const TokenLists stops = read_lists(field, kMaxStopTokens);
+      args.stop_tokens = stops.ids, args.stop_count = stops.count;
+      cuts_ = true;
+    } else if (read_setting(name, field)) {
+      args.has_filters |= row.needs == Needs::kFilters;
+      cuts_ |= row.needs == Needs::kStopping;
     }
-    if (stops.size(-1) > kMaxStopTokens) {
-      stops.bad_value("has more than " + std::to_string(kMaxStopTokens) + " ids for a request");
+  }
+
+  void read_edits(const Argument& stops) {
+    const auto field = [&](SettingName name) { return next(setting_row(name).name); };
+    EditTables& tables = args.edit_tables;
+    if (read_setting(kMinTokens, field(kMinTokens)) && stops.is_given())
+      tables.stops = read_lists(stops, kMaxStopTokens);
+    const char* penalty = nullptr;
+    for (SettingName name : {kRepetitionPenalty, kPresencePenalty, kFrequencyPenalty}) {
+      if (read_setting(name, field(name))) penalty = setting_row(name).name;
     }
-    args.stop_tokens = stops.ids();
-    if (stops.rank() == 1) args.stop_tokens.stride = 0;
-    args.stop_count = int(stops.size(-1));
+    const Argument history = field(kHistory), ids = field(kBiasIds), values = field(kBiasValues);
+    if (penalty && !history.is_given()) history.bad_value(std::string("is needed for ") + penalty);
+    if (history.is_given()) tables.history = read_history(history);
+    if (ids.is_given() || values.is_given()) read_biases(ids, values);
+    args.has_edits = penalty || tables.stops.count > 0 || tables.biased.count > 0;
+  }
+
+  History read_history(const Argument& history) {
+    if (history.size(0) != slots_of(history)) {
+      history.bad_value("must have " + std::to_string(*slot_count_) + " slots, one per " +
+                        (has_slots_ ? "entry of the settings" : "request") + ", got " +
+                        std::to_string(history.size(0)));
+    }
+    return history.history();
+  }
+
+  void read_biases(const Argument& ids, const Argument& values) {
+    if (!ids.is_given()) ids.bad_value("is needed for bias_values");
+    if (!values.is_given()) values.bad_value("is needed for bias_ids");
+    args.edit_tables.biased = read_lists(ids, kMaxBiases);
+    const auto shape = values.shape(), needed = ids.shape();
+    if (!std::equal(shape.begin(), shape.end(), needed.begin(), needed.end()))
+      values.bad_shape(shape_text(needed) + ", like bias_ids");
+    const Setting reals = values.reals();
+    args.edit_tables.biases = {reals.data, values.rank() == 1 ? 0 : values.stride(0),
+                               values.stride(-1), reals.wide};
+  }
+
+  // One list for all requests, or one for each request or slot.
+  TokenLists read_lists(const Argument& lists, int longest) {
+    if (lists.rank() != 1 && (lists.rank() != 2 || lists.size(0) != slots_of(lists))) {
+      lists.bad_shape("[S] or [" + std::to_string(slot_count_.value_or(args.requests)) + ", S]");
+    }
+    if (lists.size(-1) > longest) {
+      lists.bad_value("has more than " + std::to_string(longest) + " ids for a request");
+    }
+    Ids ids = lists.ids();
+    if (lists.rank() == 1) ids.stride = 0;
+    return {ids, int(lists.size(-1))};
   }
 
   // The strides of a tensor that has a row for each of the target's.

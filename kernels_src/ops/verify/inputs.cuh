@@ -10,7 +10,7 @@ namespace specdec::cuda {
 // The source of `SettingValues`, when each lane has loaded one setting.
 template <class Traits>
 struct LaneValues {
-  static constexpr uint32_t kNames = settings_read(Traits::kFilters);
+  static constexpr uint32_t kNames = settings_read(Traits::kFilters, Traits::kEdits);
 
   Number own;
 
@@ -61,7 +61,10 @@ struct Inputs {
         read_node(args, index, kLanes + n, Traits::kTakesTrees, nodes[kLanes + n]);
       });
     }
-    return Request(args, index, span, {LaneValues<Traits>{setting}, LaneValues<Traits>::kNames});
+    SettingValues values(LaneValues<Traits>{setting}, LaneValues<Traits>::kNames);
+    if constexpr (Traits::kEdits)
+      values = with_edits<WarpLanes>(args, span.slot, nodes, values, shared_edits());
+    return Request(args, index, span, values);
   }
 };
 

@@ -22,6 +22,7 @@ using OwnTile = TileFor<Packing(SPECDEC_VARIANT % kPackings)>;
 // More warps keep memory busier, so these are the fewest with which no kernel for chains spills. A
 // processor holds four blocks of nine warps at 56 registers, three at up to 72, and then two.
 SPECDEC_ANYWHERE constexpr int registers() {
+  if (OwnTraits::kEdits) return 96;
   if (OwnTile::kAnyRow) return OwnTraits::kFilters || OwnTraits::kTakesQ ? 96 : 56;
   if (OwnTraits::kFilters) {
     const bool is_widest = !OwnTile::kTwoFit && OwnTraits::kRule == Rule::kBlock;
@@ -117,7 +118,7 @@ SPECDEC_INLINE void run_block(const Args& args, const Plan& plan) {
   shared.exchange.await_team(team);
 
   if (warp_id() > 0) {
-    Reader<OwnTile, OwnTraits> reader(args, shared);
+    Reader<OwnTile, OwnTraits> reader(args, shared, Scratch::staging(nodes, args));
     return reader.serve(Inputs<OwnTraits, Args>::first_rows(args, index, member));
   }
 

@@ -18,6 +18,20 @@ Kernel<Args, Plan>& kernel_in(const char* cubin) {
   return kernels.try_emplace(cubin, cubin, "specdec_verify").first->second;
 }
 
+// Returns a block's dynamic shared memory, and leaves it only the readers that have room there.
+inline size_t fit_staging(const VerifyArgs& args, const Capacity& capacity, Schedule& schedule) {
+  if (!args.has_edits) return Scratch::bytes(args);
+  const int start = Scratch::bytes(args) + Scratch::kStagingAlignment;
+  const int room = (capacity.shared_bytes - start) / int(Scratch::kStagedTileBytes);
+  if (room < 1) {
+    throw std::runtime_error("specdec_jit: this GPU has too little shared memory for " +
+                             std::to_string(args.nodes) +
+                             " nodes with penalties, bias or min_tokens");
+  }
+  schedule.warps = std::min(schedule.warps, room);
+  return start + schedule.warps * Scratch::kStagedTileBytes;
+}
+
 template <class Args>
 void launch_verify(const Args& args, const Launch& launch) {
   Kernel<Args, Plan>& kernel = kernel_in<Args>(Cubins::supplied().serving(variant_of(args)));
@@ -29,9 +43,10 @@ void launch_verify(const Args& args, const Launch& launch) {
     if (lease) plan.lease = *lease;
     if (!lease) plan.teams = 1;
   }
-  const Schedule s = choose_schedule(args, capacity, plan.teams, launch.schedule);
-  kernel.launch(stream, capacity,
-                {args.requests * s.teams, s.blocks, s.warps + 1, Scratch::bytes(args)}, args, plan);
+  Schedule s = choose_schedule(args, capacity, plan.teams, launch.schedule);
+  const size_t shared_bytes = fit_staging(args, capacity, s);
+  kernel.launch(stream, capacity, {args.requests * s.teams, s.blocks, s.warps + 1, shared_bytes},
+                args, plan);
 }
 
 }  // namespace specdec::cuda

@@ -18,8 +18,9 @@ enum Feature {
   kTrees = 8,
   kUsesFilters = 16,
   kBlockRule = 32,
-  kEveryRule = 64,  // with neither of these two, the rule is the token or match rule
-  kChildren = 128,  // it draws children instead of verifying
+  kEveryRule = 64,   // with neither of these two, the rule is the token or match rule
+  kChildren = 128,   // it draws children instead of verifying
+  kUsesEdits = 256,  // penalties, biases or a minimum length
 };
 
 template <int kFeatures>
@@ -28,7 +29,7 @@ struct Traits {
                         kTakesQ = kFeatures & kSampledDrafts;
   static constexpr bool kTakesChains = kFeatures & kChains, kTakesTrees = kFeatures & kTrees;
   static constexpr bool kFilters = kFeatures & kUsesFilters, kAnyRule = kFeatures & kEveryRule;
-  static constexpr bool kDrawsChildren = kFeatures & kChildren;
+  static constexpr bool kDrawsChildren = kFeatures & kChildren, kEdits = kFeatures & kUsesEdits;
   static constexpr Rule kRule = kFeatures & kBlockRule ? Rule::kBlock : Rule::kToken;
 
   // Whether a pass may leave out the tokens of some siblings. Only then do commands carry them.
@@ -39,8 +40,15 @@ inline int features_of(const VerifyArgs& args) {
   if (args.children) return kChildren;
   const bool is_sampled = args.draft.first.data, is_tree = args.parents.data;
   const int drafts = (is_sampled ? kSampledDrafts : kFixedDrafts) | (is_tree ? kTrees : kChains);
-  if (is_sampled ? is_tree : explores(args.rule)) return drafts | kUsesFilters | kEveryRule;
-  return drafts | (args.has_filters ? kUsesFilters : 0) |
+  const bool is_rare = is_sampled ? is_tree : explores(args.rule);
+  // Edits would double the variants. So they come with filters, and only chains have their own.
+  if (args.has_edits && (is_rare || is_tree)) {
+    return kFixedDrafts | kSampledDrafts | kChains | kTrees | kUsesFilters | kEveryRule |
+           kUsesEdits;
+  }
+  if (is_rare) return drafts | kUsesFilters | kEveryRule;
+  return drafts | (args.has_filters || args.has_edits ? kUsesFilters : 0) |
+         (args.has_edits ? kUsesEdits : 0) |
          (is_sampled && args.rule == Rule::kBlock ? kBlockRule : 0);
 }
 

@@ -22,7 +22,7 @@ class RadixSelect {
  public:
   // The backend has kept the stripes' statistics of the pass that `stats()` gives.
   SPECDEC_INLINE RadixSelect(Passes& passes, const Stats& stats, const FilterBounds<Passes>& bounds)
-      : passes_(passes), stats_(stats), bounds_(bounds), keys_(stats().p.row.dtype) {}
+      : passes_(passes), stats_(stats), bounds_(bounds), keys_(stats().p.dtype()) {}
 
   SPECDEC_INLINE Cut find() {
     const Filters& filters = bounds_.filters;

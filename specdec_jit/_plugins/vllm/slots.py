@@ -52,7 +52,7 @@ class Slots:
         self.temperature, self.prefill_len = column["temperature"], column["prefill_len"]
 
         def settings(temperature: str, *filters: str) -> Any:
-            used = {name: column[name] for name in ("seed", *filters)}
+            used: dict[str, Any] = {name: column[name] for name in ("seed", *filters)}
             return settings_of(Sampling(column[temperature], convention="vllm", **used))[1]
 
         # Without filters, a launch takes a leaner kernel.

@@ -11,6 +11,7 @@ from ..._ops.draft import draw_children
 from ..._ops.tree_utils import tree_mask, tree_positions
 from ..._ops.verify import verify_chain, verify_tree
 from ..._result import VerifyResult
+from ..._sampling import Sampling
 from ..._seeds import Ints
 from .model import Model
 from .text import Text
@@ -43,16 +44,19 @@ class Proposal:
     draft_logits: torch.Tensor | None
     offset: torch.Tensor
 
-    def verify(self, **settings: Any) -> VerifyResult:
+    def verify(self, rule: str = "token", logprobs: bool = False, **settings: Any) -> VerifyResult:
+        """`settings` are fields of a `Sampling`."""
         logits, q, drafter = self.target_logits, self.draft_logits, self.drafter
         settings = {"seed": drafter.seed, "offset": self.offset, **settings}
+        options: dict[str, Any] = {"rule": rule, "logprobs": logprobs}
+        options["sampling"] = Sampling(**settings)
         if q is not None:
-            settings["draft_temperature"] = drafter.temperature
+            options["draft_temperature"] = drafter.temperature
         if set(drafter.widths) <= {1}:
             q = None if q is None else q[:, :-1]
-            return verify_chain(logits, self.tokens[:, 1:], q, **settings)
+            return verify_chain(logits, self.tokens[:, 1:], q, **options)
         drafting = None if q is None else drafter.drafting
-        return verify_tree(logits, self.tokens, self.parents, q, drafting=drafting, **settings)
+        return verify_tree(logits, self.tokens, self.parents, q, drafting=drafting, **options)
 
 
 class Decoder:

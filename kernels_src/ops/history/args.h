@@ -1,0 +1,54 @@
+// Adds emitted tokens to their slots' histories, as a task (see cuda/runtime/for_each_item.cuh).
+#pragma once
+
+#include "core/history.h"
+#include "core/launch.h"
+#include "core/views.h"
+#include "rules/tree.h"
+
+namespace specdec {
+
+// An item is a row of `tokens`. Where rows share a slot, the first of them counts for all.
+struct Extension {
+  Ids tokens, slots;  // without `slots`, each row has the slot of its own number
+  int rows, columns;
+  int64_t slot_count;
+  int vocabulary_size;
+  History table;
+  int32_t* status;
+
+  template <class Lanes>
+  SPECDEC_INLINE void apply(int64_t item) const {
+    const int64_t slot = slots.data ? slots.get(item, 0) : item;
+    if (uint64_t(slot) >= uint64_t(slot_count))
+      return Lanes::each(1, [&](int) { status[item] = kBadLayout; });
+    const auto next_row = [&](int from) {
+      if (!slots.data) return from <= item ? int(item) : kNone;
+      return Lanes::first(from, rows, [&](int row) { return slots.get(row, 0) == slot; });
+    };
+    if (next_row(0) != item) return;
+    for (int row = int(item); row != kNone; row = next_row(row + 1))
+      add<Lanes>(row, table.of_slot(slot));
+  }
+
+ private:
+  template <class Lanes>
+  SPECDEC_INLINE void add(int row, const History& history) const {
+    const auto is_known = [&](int i) { return uint64_t(tokens.get(row, i)) < vocabulary_size; };
+    const auto spoil = [&] { history.tiles->is_spoiled = 1, status[row] = kBadToken; };
+    Lanes::each(1, [&](int) { status[row] = 0; });
+    Lanes::each(columns, [&](int i) {
+      if (!is_known(i) && tokens.get(row, i) != -1) spoil();
+    });
+    // Tokens of different tiles share no memory.
+    Lanes::each_in_order(
+        columns, [&](int i) { return is_known(i) ? int(tokens.get(row, i)) / kTileSize : kNone; },
+        [&](int i, int) {
+          if (!history.count(int(tokens.get(row, i)))) spoil();
+        });
+  }
+};
+
+void run(const Extension& task, int64_t items, const Launch& launch);
+
+}  // namespace specdec

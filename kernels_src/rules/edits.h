@@ -1,0 +1,185 @@
+// What penalties, biases and a minimum length do to the target's logits.
+//
+// A backend edits each tile in float32 as it reads it, and the rules edit each single logit that
+// they look up. So the passes and the rules see the row that an engine would have made in a float32
+// copy, and need to know nothing else about edits.
+#pragma once
+
+#include "core/history.h"
+#include "core/views.h"
+#include "rules/settings.h"
+#include "rules/tree.h"
+
+namespace specdec {
+
+// A list of tokens for each slot, padded with -1.
+struct TokenLists {
+  Ids ids;
+  int count;
+};
+
+// The tensors of a batch's edits. Their numbers are settings.
+struct EditTables {
+  History history;
+  TokenLists biased, stops;
+  Ids biases;  // real numbers, laid out like `biased`
+};
+
+// Those of one request. A node's row also counts the drafts on the path to that node.
+class Edits {
+ public:
+  Edits() = default;
+
+  // `size` is the vocabulary's. A bad entry in the slot's tables makes `values` invalid, and a
+  // request with invalid values has no edits.
+  template <class Lanes>
+  SPECDEC_INLINE static Edits read(const EditTables& tables, int64_t slot, Convention convention,
+                                   int size, const Node* nodes, bool is_chain,
+                                   SettingValues& values) {
+    Edits e{};
+    e.nodes_ = nodes, e.is_chain_ = is_chain, e.convention_ = convention;
+    e.repetition_ = values.real[kRepetitionPenalty], e.inverse_ = exact_reciprocal(e.repetition_);
+    e.presence_ = values.real[kPresencePenalty], e.frequency_ = values.real[kFrequencyPenalty];
+    e.min_tokens_ = int(lesser<int64_t>(values.integer[kMinTokens], kMaxNodes));
+    if (e.repetition_ != 1.f || e.presence_ != 0.f || e.frequency_ != 0.f) {
+      e.history_ = tables.history.of_slot(slot);
+      values.are_valid &= !e.history_.tiles->is_spoiled;
+    }
+    e.stops_ = {tables.stops.ids.of_row(slot), e.min_tokens_ > 0 ? tables.stops.count : 0};
+    e.biased_.ids = tables.biased.ids.of_row(slot), e.biases_ = tables.biases.of_row(slot);
+    e.biased_.count = Lanes::largest(tables.biased.count, [&](int i) {
+      const int64_t token = e.biased_.ids.get(0, i);
+      const bool is_valid = (uint64_t(token) < uint64_t(size)) & (e.bias(i) < INFINITY);
+      return token == -1 ? 0 : is_valid ? i + 1 : INT32_MAX;
+    });
+    values.are_valid &= e.biased_.count != INT32_MAX;
+    e.any_ = values.are_valid && (e.history_.tiles || e.biased_.count || e.stops_.count);
+    return e;
+  }
+
+  SPECDEC_INLINE bool any() const { return any_; }
+  SPECDEC_INLINE const History& history() const { return history_; }
+
+  // Edits one token's logit. `seen` is its entry in the history.
+  SPECDEC_INLINE float apply(int node, int token, Seen seen, float logit) const {
+    if (token < 0) return logit;
+    in_order([&] { each_place_of(token, biased_, [&](int i) { logit += bias(i); }); },
+             [&] { logit = penalised(logit, seen, on_path(node, token).count); });
+    if (is_too_short(node)) each_place_of(token, stops_, [&](int) { logit = -INFINITY; });
+    return logit;
+  }
+
+  // Edits a whole tile, whose logits are in the order of their tokens, with the same results.
+  template <class Lanes>
+  SPECDEC_INLINE void apply(int node, int tile, float* logits) const {
+    const auto each_listed = [&](const TokenLists& list, auto action) {
+      const auto place = [&](int i) { return place_in(tile, list.ids.get(0, i)); };
+      Lanes::each_in_order(list.count, place, action);
+    };
+    in_order([&] { each_listed(biased_, [&](int i, int place) { logits[place] += bias(i); }); },
+             [&] { penalise<Lanes>(node, tile, logits); });
+    if (is_too_short(node)) each_listed(stops_, [&](int, int place) { logits[place] = -INFINITY; });
+  }
+
+ private:
+  // The nodes of a path that hold one token.
+  struct Holders {
+    int count, deepest;
+  };
+
+  template <class Bias, class Penalise>
+  SPECDEC_INLINE void in_order(Bias add_biases, Penalise penalise) const {
+    SPECDEC_NO_UNROLL
+    for (int turn = 0; turn < 2; ++turn) {
+      if (turn == (convention_ == Convention::kSglang)) {
+        add_biases();
+      } else if (history_.tiles) {
+        penalise();
+      }
+    }
+  }
+
+  SPECDEC_INLINE float penalised(float logit, Seen seen, int drafted) const {
+    const bool is_sglang = convention_ == Convention::kSglang;
+    const int count = seen.count() + drafted;
+    const float by_frequency = frequency_ * float(count), by_presence = count ? presence_ : 0.f;
+    if (is_sglang) logit -= by_frequency + by_presence;
+    if (count || (seen.in_prompt() && !is_sglang))
+      logit = logit > 0.f ? divided(logit) : logit * repetition_;
+    return is_sglang ? logit : logit - by_frequency - by_presence;
+  }
+
+  // vLLM multiplies by the reciprocal. One correction makes that the rounded quotient.
+  SPECDEC_INLINE float divided(float logit) const {
+    const float product = logit * inverse_;
+    if (convention_ == Convention::kVllm) return product;
+    return fmaf(fmaf(-product, repetition_, logit), inverse_, product);
+  }
+
+  template <class Lanes>
+  SPECDEC_INLINE void penalise(int node, int tile, float* logits) const {
+    const auto place_of = [&](int n) { return place_in(tile, nodes_[n].token); };
+    const bool has_drafts =
+        Lanes::first(1, node + 1, [&](int n) { return place_of(n) != kNone; }) != kNone;
+    Lanes::each(history_.length(tile), [&](int i) {
+      const Seen seen = history_.tiles[tile].list[i];
+      const int drafted = has_drafts ? on_path(node, tile * kTileSize + seen.place()).count : 0;
+      logits[seen.place()] = penalised(logits[seen.place()], seen, drafted);
+    });
+    if (!has_drafts) return;
+    // A token that only the path has is edited once, for the deepest node that holds it.
+    Lanes::each(node, [&](int i) {
+      const int token = nodes_[i + 1].token, place = place_of(i + 1);
+      if (place == kNone || history_.find(token).bits) return;
+      const Holders holders = on_path(node, token);
+      if (holders.deepest == i + 1) logits[place] = penalised(logits[place], {0}, holders.count);
+    });
+  }
+
+  SPECDEC_INLINE int parent_of(int node) const {
+    return is_chain_ ? node - 1 : nodes_[node].parent;
+  }
+
+  SPECDEC_INLINE Holders on_path(int node, int token) const {
+    Holders holders{0, kNone};
+    SPECDEC_NO_UNROLL
+    for (; node > 0; node = parent_of(node)) {
+      if (nodes_[node].token == token && holders.count++ == 0) holders.deepest = node;
+    }
+    return holders;
+  }
+
+  // Whether the token that follows this node would end the text too early, if it were a stop token.
+  SPECDEC_INLINE bool is_too_short(int node) const {
+    int missing = min_tokens_;
+    SPECDEC_NO_UNROLL
+    for (; node > 0 && missing > 0; node = parent_of(node)) --missing;
+    return missing > 0;
+  }
+
+  template <class Action>
+  SPECDEC_INLINE static void each_place_of(int token, const TokenLists& list, Action action) {
+    SPECDEC_NO_UNROLL
+    for (int i = 0; i < list.count; ++i) {
+      if (list.ids.get(0, i) == token) action(i);
+    }
+  }
+
+  SPECDEC_INLINE static int place_in(int tile, int64_t token) {
+    const uint64_t place = uint64_t(token) - uint64_t(tile * kTileSize);
+    return place < kTileSize ? int(place) : kNone;
+  }
+
+  SPECDEC_INLINE float bias(int i) const { return biases_.at(0, i).load().real(); }
+
+  const Node* nodes_;
+  History history_;
+  TokenLists biased_, stops_;
+  Ids biases_;
+  float repetition_, inverse_, presence_, frequency_;
+  int min_tokens_;
+  Convention convention_;
+  bool is_chain_, any_;
+};
+
+}  // namespace specdec
