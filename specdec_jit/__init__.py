@@ -5,6 +5,7 @@ an underscore are private.
 """
 
 from ._jit.errors import BuildError
+from ._logprobs import Logprobs
 from ._ops.draft import draw_children
 from ._ops.history import TokenHistory
 from ._ops.sample import sample
@@ -23,6 +24,7 @@ __all__ = [
     "Compaction",
     "DraftVocabulary",
     "Finish",
+    "Logprobs",
     "Sampling",
     "Status",
     "TokenHistory",

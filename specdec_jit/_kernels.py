@@ -55,7 +55,7 @@ class Library:
         """Wait until the library can serve any call without a compiler."""
         try:
             if self._supplier is not None:
-                self._supplier.general()
+                self._supplier.await_generals()
         except BuildError:
             _library_for.cache_clear()  # so that the next call tries again
             raise
@@ -75,7 +75,7 @@ def first_call(module: str, function: str, beside: torch.Tensor, *values: Any) -
     with waiting_for_compilers():
         if (missing := export(*values)) is not None:
             loaded.supply(missing)
-    loaded.finish_loading()
-    if missing is not None:
-        export(*values)
+        loaded.finish_loading()
+        while missing is not None and (missing := export(*values)) is not None:
+            loaded.supply(missing)
     ready_exports[module, function, beside.get_device()] = export

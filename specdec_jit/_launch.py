@@ -70,9 +70,9 @@ def launch(
             raise
         values = described
         missing = export(*values)
-    if missing is not None:
+    while missing is not None:
         library(module, main.device).supply(missing)
-        export(*values)
+        missing = export(*values)
     if not are_ours:
         _increment_versions(filter(_is_tensor, outputs))
 

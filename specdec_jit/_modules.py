@@ -25,6 +25,7 @@ class Feature(enum.IntFlag):
     EVERY_RULE = 64
     CHILDREN = 128
     EDITS = 256
+    LOGPROBS = 512
 
 
 class Packing(enum.IntEnum):
@@ -43,7 +44,10 @@ _PACKINGS = 8  # kPackings in ops/verify/variant.h
 
 @dataclass(frozen=True)
 class Variants:
-    """The variants of a module's kernel. The general one can serve the calls of all the others."""
+    """The variants of a module's kernel. The general one can serve the calls of all the others.
+
+    The second launch that a `Logprobs` takes has variants of its own, and so a general one too.
+    """
 
     module: str
     unit: str
@@ -55,10 +59,18 @@ class Variants:
         words = [str(feature.name) for feature in Feature if feature in features]
         if features == self.general_features:
             words = ["general"]
+        if Feature.LOGPROBS in features:
+            words = ["logprobs"]
         return Cubin("_".join([self.module, *words, packing.name]).lower(), self.unit, number)
 
-    def general(self) -> Cubin:
-        return self.cubin(self.general_features * _PACKINGS + Packing.ANY_ROW)
+    def general(self, number: int = 0) -> Cubin:
+        """The one that can serve in place of this variant."""
+        describes = Feature.LOGPROBS in Feature(number // _PACKINGS)
+        features = number // _PACKINGS if describes else self.general_features
+        return self.cubin(features * _PACKINGS + Packing.ANY_ROW)
+
+    def generals(self) -> list[Cubin]:
+        return list(dict.fromkeys(self.general(cubin.variant) for cubin in self.tuned()))
 
     def tuned(self) -> list[Cubin]:
         numbers = (int(f) * _PACKINGS + p for f in self.tuned_features for p in Packing)
@@ -103,11 +115,17 @@ _OTHERS = (
 _ANY_CHAIN = _FIXED_CHAINS | _SAMPLED_CHAINS | _ALL_OPTIONS
 _ANYTHING = _ANY_CHAIN | Feature.TREES | Feature.EDITS
 _EDITED = (*(f | Feature.EDITS for f in _EXACT_CHAINS if Feature.FILTERS in f), _ANYTHING)
+_LOGPROBS = _FIXED_CHAINS | Feature.TREES | _ALL_OPTIONS | Feature.EDITS | Feature.LOGPROBS
 
 VARIANTS = {
     variants.module: variants
     for variants in (
-        Variants("verify", "ops/verify/kernel.cu", _ANYTHING, _EXACT_CHAINS + _OTHERS + _EDITED),
+        Variants(
+            "verify",
+            "ops/verify/kernel.cu",
+            _ANYTHING,
+            (*_EXACT_CHAINS, *_OTHERS, *_EDITED, _LOGPROBS),
+        ),
         Variants("draft", "ops/verify/kernel.cu", Feature.CHILDREN, (Feature.CHILDREN,)),
         Variants("vllm", "engines/vllm/kernel.cu", _ANY_CHAIN, _EXACT_CHAINS),
     )
@@ -117,5 +135,5 @@ VARIANTS = {
 def artifacts_for(target: Target) -> list[Artifact]:
     """All that a call on this target can need."""
     families = () if target.arch is None else VARIANTS.values()
-    cubins = (cubin for family in families for cubin in (family.general(), *family.tuned()))
+    cubins = (cubin for family in families for cubin in (*family.generals(), *family.tuned()))
     return [*MODULES.values(), *dict.fromkeys(cubins)]

@@ -50,8 +50,16 @@ class VerifyResult:
     nodes: torch.Tensor | None = None
     """For trees, [B, N]: the accepted path, starting with the root, then -1."""
     logprobs: torch.Tensor | None = None
-    """With `logprobs=True`, float32 like `tokens`: the log-probability of each, then 0."""
+    """With `logprobs`, float32 like `tokens`: the log-probability of each, then 0."""
     num_emitted: torch.Tensor | None = None
     """With `stop_tokens` or `max_tokens`, [B]: how many of `tokens` are not -1."""
     finish: torch.Tensor | None = None
     """With `stop_tokens` or `max_tokens`, [B]: a `Finish`."""
+    ranks: torch.Tensor | None = None
+    """With a `Logprobs`, like `tokens`: how many tokens are at least as likely as each, then 0."""
+    top_ids: torch.Tensor | None = None
+    """With a `Logprobs`, [B, columns, top]: the likeliest possible tokens, best first, then -1."""
+    top_logprobs: torch.Tensor | None = None
+    """With a `Logprobs`, float32 like `top_ids`: the log-probability of each, or -inf for a -1."""
+    entropy: torch.Tensor | None = None
+    """With `Logprobs(entropy=True)`, float32 like `tokens`: each row's entropy in nats, then 0."""

@@ -43,27 +43,30 @@ def waiting_for_compilers() -> Iterator[None]:
 
 
 class Supplier:
-    """Starts on the general variant at once, so that it compiles beside the module."""
+    """Starts on the general variants at once, so that they compile beside the module."""
 
     def __init__(self, variants: Variants, loader: Loader) -> None:
         self._variants, self._loader = variants, loader
-        self._general: Future[bytes] = Future()
-        threading.Thread(target=self._load_general, name="specdec_jit").start()
+        self._generals: dict[Cubin, Future[bytes]] = {c: Future() for c in variants.generals()}
+        for cubin in self._generals:
+            threading.Thread(target=self._load_general, args=(cubin,), name="specdec_jit").start()
 
-    def general(self) -> bytes:
-        """Wait for the general variant. From then on, no call has to wait for a compiler."""
-        return self._general.result()
+    def await_generals(self) -> None:
+        """From then on, no call has to wait for a compiler."""
+        for general in self._generals.values():
+            general.result()
 
     def supply(self, exports: Any, number: int) -> None:
         """Give the module a kernel for the calls that need this variant."""
         cubin = self._variants.cubin(number)
-        if cubin == self._variants.general():
-            tuned: bytes | None = self.general()
+        general = self._generals[self._variants.general(number)]
+        if cubin in self._generals:
+            tuned: bytes | None = general.result()
         elif _may_wait.get():
             tuned = self._load_tuned(cubin)
         else:
             tuned = self._loader.load_if_cached(cubin)
-        exports.serve_variant(number, tuned or self.general())
+        exports.serve_variant(number, tuned or general.result())
         if tuned is None and not _may_wait.get():
             log.warning(
                 "specdec_jit: %s is not compiled yet, so a slower kernel serves its calls, and the "
@@ -76,17 +79,17 @@ class Supplier:
             thread.start()
             _background.append(thread)
 
-    def _load_general(self) -> None:
+    def _load_general(self, cubin: Cubin) -> None:
         try:
-            self._general.set_result(self._loader.load(self._variants.general()))
+            self._generals[cubin].set_result(self._loader.load(cubin))
         except Exception as error:
-            self._general.set_exception(error)
+            self._generals[cubin].set_exception(error)
 
     def _load_tuned(self, cubin: Cubin) -> bytes | None:
         try:
             return self._loader.load(cubin)
         except BuildError as error:
-            self.general()  # if that has failed too, its error is the one to see
+            self.await_generals()  # if those have failed too, their error is the one to see
             log.warning("specdec_jit: a slower kernel serves in place of one, as %s", error)
             return None
 

@@ -98,4 +98,15 @@ struct Output {
   }
 };
 
+// A [requests, columns, entries] output.
+template <class T>
+struct ListOutput {
+  char* data;
+  int64_t stride, step, entry_step;
+
+  SPECDEC_INLINE void put(int64_t request, int column, int entry, T value) const {
+    *reinterpret_cast<T*>(data + request * stride + column * step + entry * entry_step) = value;
+  }
+};
+
 }  // namespace specdec

@@ -1,13 +1,15 @@
 // The row passes on the CPU, a tile at a time.
 #pragma once
 
+#include <vector>
+
 #include "cpu/lanes.h"
 #include "cpu/summary.h"
 #include "rules/walk.h"
 
 namespace specdec::cpu {
 
-// The `Passes` of rules/distributions.h, rules/filters/bounds.h and rules/filters/radix_select.h.
+// The `Passes` of rules/distributions.h, rules/filters and ops/logprobs/describe.h.
 class Passes {
  public:
   using Lanes = OneLane;
@@ -42,6 +44,35 @@ class Passes {
       });
     }
     for (int bin = 1; bin < KeyRange::kBins; ++bin) bins_[bin] = bins_[bin] + bins_[bin - 1];
+  }
+
+  int likeliest(const Pass& pass, const Survey& survey) {
+    const int size = pass.p.row.size;
+    int counted = 0;
+    listed_.clear();
+    for (int stripe = 0; stripe < stripe_count(size); ++stripe) {
+      if (is_cut_off(pass, stripe)) continue;
+      each_tile(stripe, size, [&](Tile& tile) {
+        load(pass.p, {}, tile);
+        each_from(pass.cutoff.logit, tile, size, [&](int token, float logit) {
+          if (!pass.cutoff.keeps(token, logit)) return;
+          counted += logit >= survey.least_counted;
+          if (logit >= survey.least_listed) listed_.push_back({token, logit});
+        });
+      });
+    }
+    listed_.resize(greater<size_t>(listed_.size(), survey.listed), {kNone, -INFINITY});
+    std::partial_sort(listed_.begin(), listed_.begin() + survey.listed, listed_.end(),
+                      [](Candidate a, Candidate b) {
+                        return a.logit != b.logit ? a.logit > b.logit : a.token < b.token;
+                      });
+    listed_.resize(survey.listed);
+    return counted;
+  }
+
+  template <class Action>
+  void each_likeliest(Action action) const {
+    for (size_t i = 0; i < listed_.size(); ++i) action(int(i), listed_[i]);
   }
 
   Amount down_to(int bin) const { return bins_[bin]; }
@@ -137,6 +168,7 @@ class Passes {
   }
 
   Edits edits_{};
+  std::vector<Candidate> listed_;
   Summary p_;  // of the last kRowStats
   int stripe_count_ = 0;
   StripeStats stripes_[kStripes] = {};

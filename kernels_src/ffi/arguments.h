@@ -105,7 +105,7 @@ class Arguments {
 
   Range rest_;
   const Pdl pdl_;
-  Noted noted_[40];
+  Noted noted_[48];
   size_t count_ = 0;
 
  public:

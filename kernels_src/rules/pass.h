@@ -103,6 +103,20 @@ struct KeyRange {
   SPECDEC_INLINE int key_at(uint32_t depth) const { return int(uint32_t(top) - depth); }
 };
 
+struct Candidate {
+  int token;
+  float logit;
+};
+
+// What a `kTop` pass is to find among the tokens that its cutoff keeps.
+struct Survey {
+  static constexpr int kMostListed = 64;
+
+  int listed;           // how many of the likeliest
+  float least_listed;   // none of which has a lower logit than this
+  float least_counted;  // and the number of tokens from this logit up
+};
+
 struct Pass {
   enum Kind : uint8_t {
     kRowStats,   // the largest logit of p and, unless its scale is 0, the total weight; apart from
@@ -110,6 +124,7 @@ struct Pass {
     kResidual,   // the total of max(p - q, 0), and a draw from it
     kHistogram,  // the amounts of p's tokens in the bins of a range of keys
     kEnd,        // no more passes for this request
+    kTop,        // a `Survey` of p
   };
 
   ScaledRow p, q;

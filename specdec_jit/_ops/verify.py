@@ -5,6 +5,7 @@ import torch
 from .._checks import choice, expect_drafts, flag
 from .._gate import expect_main
 from .._launch import launch
+from .._logprobs import Logprobs, new_fields, values_for
 from .._result import VerifyResult
 from .._sampling import UNSET_INT, UNSET_ONE, UNSET_ZERO, Bound, Sampling, settings_of
 from .._seeds import Floats, Ints, seed_unless_given
@@ -26,7 +27,7 @@ def verify_chain(
     rule: str = "token",
     typical_threshold: float = 0.09,
     typical_alpha: float = 0.3,
-    logprobs: bool = False,
+    logprobs: bool | Logprobs = False,
     stop_tokens: torch.Tensor | None = None,
     max_tokens: Ints | None = None,
     out: VerifyResult | None = None,
@@ -63,10 +64,11 @@ def verify_chain(
             Medusa's lossy rule for fixed drafts, and changes the distribution of the text.
         typical_threshold, typical_alpha: under that rule a draft passes if its probability is
             above `min(typical_threshold, typical_alpha * exp(-entropy))`.
-        logprobs: also return the log-probability of each emitted token, after the bitmask and the
-            temperature (1 for a greedy request) and before top-k, top-p and min-p.
+        logprobs: also return the log-probability of each emitted token, after the bitmask, the
+            penalties and the temperature (1 for a greedy request) and before top-k, top-p and
+            min-p. A `Logprobs` asks for more, or for another distribution.
         out: a result of the same shapes to overwrite and return.
-        sampling: the temperature, filters, seeds and stops of each request.
+        sampling: the temperature, filters, penalties, seeds and stops of each request.
         temperature, top_k, top_p, min_p, seed, offset, stop_tokens, max_tokens: shorthand for a
             `Sampling` with those fields. Give either these or `sampling`.
         token_bitmask: int32, like `target_logits` but ceil(V / 32) wide. Bit i % 32 of word
@@ -105,7 +107,7 @@ def verify_tree(
     rule: str = "token",
     typical_threshold: float = 0.09,
     typical_alpha: float = 0.3,
-    logprobs: bool = False,
+    logprobs: bool | Logprobs = False,
     stop_tokens: torch.Tensor | None = None,
     max_tokens: Ints | None = None,
     out: VerifyResult | None = None,
@@ -174,7 +176,7 @@ def run_verification(
     rule: str = "token",
     typical_threshold: float = 0.0,
     typical_alpha: float = 0.0,
-    logprobs: bool = False,
+    logprobs: bool | Logprobs = False,
     out: VerifyResult | None = None,
     token_bitmask: torch.Tensor | None = None,
     slots: torch.Tensor | None = None,
@@ -190,7 +192,9 @@ def run_verification(
     if out is None or type(logits) is not torch.Tensor or not (logits.is_cuda or logits.is_cpu):
         logits = expect_main("target_logits", logits)
     settings, passed = bound
-    rule_code, logprobs = choice("rule", rule, _RULES), flag("logprobs", logprobs)
+    rule_code = choice("rule", rule, _RULES)
+    if type(logprobs) is not bool and not isinstance(logprobs, Logprobs):
+        logprobs = flag("logprobs", logprobs)
     with_q = draft_logits is not None or draft_probs is not None
     if rule == "typical" and with_q:
         raise ValueError('rule="typical" takes neither draft_logits nor draft_probs')
@@ -200,6 +204,12 @@ def run_verification(
         out = _new_result(logits, tokens, len(tree) > 0, logprobs, cuts)
     elif not isinstance(out, VerifyResult):
         raise TypeError(f"out must be a VerifyResult, got {type(out).__name__}")
+    asked: tuple[object, ...] = (logprobs,)
+    described: tuple[object, ...] = ()
+    if isinstance(logprobs, Logprobs):
+        asked, described = values_for(logprobs, out)
+    elif not (out.ranks is out.top_ids is out.top_logprobs is out.entropy is None):
+        raise ValueError("out has fields that only logprobs=Logprobs(...) fills")
     drawn = seed_unless_given(settings, generator, logits)
     draft: tuple[object, ...] = (False,)
     if with_q or draft_temperature is not None or draft_vocabulary is not None:
@@ -207,17 +217,18 @@ def run_verification(
     thresholds = typical_threshold, typical_alpha
     inputs = (
         logits, tokens, *tree, cu_rows, slots, *passed, drawn, token_bitmask, *draft, rule_code,
-        typical_threshold, typical_alpha, logprobs,
+        typical_threshold, typical_alpha, *asked,
     )  # fmt: skip
     outputs: tuple[object, ...] = out.tokens, out.num_accepted, out.status
-    if tree or not (out.logprobs is out.num_emitted is out.finish is None):
+    if tree or described or not (out.logprobs is out.num_emitted is out.finish is None):
         outputs += out.logprobs, out.num_emitted, out.finish, out.nodes if tree else None
+        outputs += described
     launch("verify", function, inputs, outputs, is_ours, enable_pdl, thresholds)
     return out
 
 
 def _new_result(
-    logits: torch.Tensor, drafts: torch.Tensor, is_tree: bool, logprobs: bool, cuts: bool
+    logits: torch.Tensor, drafts: torch.Tensor, is_tree: bool, logprobs: bool | Logprobs, cuts: bool
 ) -> VerifyResult:
     requests, nodes = expect_drafts("tokens" if is_tree else "draft_tokens", drafts, is_tree)
     tokens = logits.new_empty(requests, nodes, dtype=torch.int32)
@@ -227,6 +238,8 @@ def _new_result(
         fields["nodes"] = torch.empty_like(tokens)
     if logprobs:
         fields["logprobs"] = torch.empty_like(tokens, dtype=torch.float32)
+    if isinstance(logprobs, Logprobs):
+        fields |= new_fields(logprobs, tokens)
     if cuts:
         fields |= {"num_emitted": torch.empty_like(counts), "finish": torch.empty_like(counts)}
     if torch.compiler.is_compiling():

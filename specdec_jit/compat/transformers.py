@@ -92,7 +92,8 @@ def speculate(
         if processors:
             logits = config.process(processors, proposal, text, budgets)
             proposal = replace(proposal, target_logits=logits)
-        own = edits.settings(old_ends, proposal.target_logits.shape[-1]) | {"max_tokens": budgets}
+        own = edits.settings(old_ends, proposal.target_logits.shape[-1])
+        own["max_tokens"] = budgets
         verify = partial(proposal.verify, rule=rule, **settings, **own)
         result = verify(logprobs=on_step is not None)
         if (result.status & Status.BAD_TARGET.value).any():

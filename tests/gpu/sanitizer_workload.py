@@ -16,6 +16,7 @@ from peer_inputs import adapter_inputs, call_every_adapter
 from plugins.test_vllm_layout import Layout
 from specdec_jit import (
     DraftVocabulary,
+    Logprobs,
     TokenHistory,
     compaction,
     draw_children,
@@ -27,6 +28,7 @@ from specdec_jit import (
 from specdec_jit.compat.tensorrt_llm import eagle_sample_and_accept_draft_tokens
 
 SCHEDULES = [(0, 0, 0), (1, 8, 3), (4, 2, 1), (16, 2, 2), (4, 2, 3, 1)]
+LOGPROBS = [False, True, Logprobs(64, "sampled", entropy=True), True, Logprobs(5, "raw")]
 ROWS = [
     (1027, torch.float16),
     (1031, torch.float32),
@@ -45,7 +47,7 @@ def schedule(blocks=0, warps=0, teams=0, polls=0):
 torch.manual_seed(0)
 for size, dtype in ROWS:
     for turn, kind in enumerate(KINDS):
-        arguments = mixed_batch(5, size, dtype, kind) | {"logprobs": kind[-1] is True}
+        arguments = mixed_batch(5, size, dtype, kind) | {"logprobs": LOGPROBS[turn % len(LOGPROBS)]}
         arguments["target_logits"][3, 1, 3] = NAN
         arguments.get("tokens", arguments.get("draft_tokens"))[2, 1] = size
         arguments = each_tensor(arguments, torch.Tensor.cuda)
@@ -64,7 +66,8 @@ for size, dtype in ROWS:
 with torch.device("cuda"), helpers.only_general_kernels():
     for turn, kind in enumerate(KINDS):
         with schedule(*SCHEDULES[turn % len(SCHEDULES)]):
-            verify(mixed_batch(3, *ROWS[turn % 3], kind))
+            logprobs = LOGPROBS[turn % len(LOGPROBS)]
+            verify(mixed_batch(3, *ROWS[turn % 3], kind) | {"logprobs": logprobs})
 with torch.device("cuda"):
     for turn, (size, dtype) in enumerate(ROWS):
         for rule in (None, "token", "block"):

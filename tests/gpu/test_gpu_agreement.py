@@ -21,6 +21,7 @@ from helpers import (
     schedule,
 )
 from specdec_jit import (
+    Logprobs,
     _kernels,
     _modules,
     draw_children,
@@ -106,9 +107,10 @@ def test_rows_may_start_and_end_anywhere_in_a_vector(cuda, dtype, fill):
         assert ragged[0].stride(1) % 2 and results(*ragged, drafts) == expected, size
 
 
-def test_the_general_kernel_gives_the_same_bits(cuda):
+@pytest.mark.parametrize("logprobs", [True, Logprobs(20, "sampled", entropy=True)])
+def test_the_general_kernel_gives_the_same_bits(cuda, logprobs):
     cases = [
-        mixed_batch(12, size, dtype, kind) | {"logprobs": True}
+        mixed_batch(12, size, dtype, kind) | {"logprobs": logprobs}
         for size, dtype, kind in itertools.product((1000, 50257, 151936), DTYPES, KINDS)
     ]
     expected = [fields(verify(case)) for case in cases]

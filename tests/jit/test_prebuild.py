@@ -63,7 +63,7 @@ def test_a_prebuilt_folder(nvcc, tmp_path, caplog, monkeypatch):
 @pytest.mark.parametrize("arch", [80, 100])
 def test_other_generations_compile(nvcc, tmp_path, arch):
     """Every module, the general kernels, which have every feature, and every kind of tile."""
-    general = [variants.general() for variants in VARIANTS.values()]
+    general = [cubin for family in VARIANTS.values() for cubin in family.generals()]
     tiles = [
         c for c in VARIANTS["verify"].tuned() if "sampled_drafts_chains_filters_block" in c.name
     ]

@@ -11,6 +11,7 @@ from specdec_jit._modules import SOURCES, VARIANTS
 
 pytestmark = pytest.mark.slow
 
+GENERALS = [cubin for family in VARIANTS.values() for cubin in family.generals()]
 STATEMENT = re.compile(r"(\$L\w+):|(@!?%p\d+\s+)?([a-z][\w.:]*)([^;]*);")
 REGISTER = re.compile(r"%(?:r|rd|f|fd|p)\d+")  # the 16-bit ones also copy the padding of structs
 WRITTEN = re.compile(r"\s*(\{[^}]*\}|[^,\[]*)")
@@ -51,9 +52,8 @@ def undefined_registers(ptx):
             return live["entry"]
 
 
-@pytest.mark.parametrize("module", VARIANTS)
-def test_the_general_kernels_use_no_undefined_value(ptx_of, module):
-    cubin = VARIANTS[module].general()
+@pytest.mark.parametrize("cubin", GENERALS, ids=lambda cubin: cubin.name)
+def test_the_general_kernels_use_no_undefined_value(ptx_of, cubin):
     ptx = ptx_of(SOURCES / cubin.unit, f"-DSPECDEC_VARIANT={cubin.variant}")
     assert undefined_registers(ptx) == set()
 

@@ -79,7 +79,7 @@ def module(nvcc, project, monkeypatch):
     """A supplier whose compiler returns a cubin's name, for tuned ones only once it may."""
 
     def compile_artifact(cubin, *_):
-        if cubin != VERIFY.general():
+        if cubin not in VERIFY.generals():
             assert made.may_finish.wait(60)
         if cubin in made.broken:
             raise BuildError("it is broken")
@@ -113,6 +113,15 @@ def test_a_later_call_gets_the_general_kernel_and_does_not_wait(module, caplog):
     module.may_finish.set()
     with warm_up():
         assert module.serving == {FIRST.variant: FIRST.name}
+
+
+def test_the_launch_for_logprobs_has_a_general_kernel_of_its_own(module):
+    (tuned,) = (cubin for cubin in VERIFY.tuned() if cubin.name == "verify_logprobs_float16")
+    while_serving(module.start(), tuned)
+    assert module.serving == {tuned.variant: "verify_logprobs_any_row"}
+    module.may_finish.set()
+    with warm_up():
+        assert module.serving == {tuned.variant: tuned.name}
 
 
 def test_a_warm_up_waits_and_leaves_its_kernels_to_later_processes(module, caplog):

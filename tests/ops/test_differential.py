@@ -11,6 +11,7 @@ import torch
 import oracle
 from configurations import Guards, configuration
 from helpers import INF, fields, schedule
+from logprobs import differing_fields, expected_at
 from specdec_jit import Status
 
 SHARE = 400
@@ -60,12 +61,9 @@ def by_request(result):
 
 
 def disagreements(c, got, **changes):
-    def same(a, b):
-        close = pytest.approx(b.get("logprobs", []), abs=1e-4, rel=1e-5, nan_ok=True)
-        return a | {"logprobs": 0} == b | {"logprobs": 0} and a.get("logprobs", []) == close
-
     wanted = by_request(c.call("cpu", scramble=False, **changes))
-    return {n for n, pair in enumerate(zip(got, wanted, strict=True)) if not same(*pair)}
+    pairs = enumerate(zip(got, wanted, strict=True))
+    return {n for n, (a, b) in pairs if a.keys() != b.keys() or differing_fields(a, b)}
 
 
 def rounding_explains(c, got, differing):
@@ -83,11 +81,12 @@ def setting_of(c, request, name, default):
     return value[request].item() if torch.is_tensor(value) else value
 
 
-def row_of(c, request, node):
+def row_of(c, request, node, is_raw=False):
     def pick(tensor):
         return tensor[request] if c.op == "sample" else tensor[request, node]
 
-    row = pick(c.unedited["logits" if c.op == "sample" else "target_logits"]).double()
+    arguments = c.arguments if is_raw else c.unedited
+    row = pick(arguments["logits" if c.op == "sample" else "target_logits"]).double()
     if (mask := c.arguments.get("token_bitmask")) is not None:
         allowed = (pick(mask)[:, None] >> torch.arange(32) & 1).flatten()[: len(row)]
         row = row.masked_fill(allowed == 0, -INF)
@@ -137,9 +136,21 @@ def check_request(c, request, own):
             assert tokens[depth:] == [0] and (c.op == "sample" or status & Status.BAD_TARGET), where
             return
         assert law_of(c, request, path[depth], slack=1e-5)[token] > 0, where
-        if "logprobs" in own:
+        if "ranks" in own:
+            check_description(c, request, own, depth, path[depth])
+        elif "logprobs" in own:
             exact = (row / (setting_of(c, request, "temperature", 1) or 1)).log_softmax(0)[token]
             assert own["logprobs"][depth] == pytest.approx(exact.item(), abs=1e-4, rel=1e-5), where
+
+
+def check_description(c, request, own, depth, node):
+    """The oracle's cut of top-p may differ by rounding, so that is only compared with the CPU's."""
+    of = c.arguments["logprobs"].of
+    if of != "sampled" or "top_p" not in c.arguments:
+        row = row_of(c, request, node, is_raw=of == "raw")
+        expected = expected_at(row, own["tokens"][depth], c.arguments, request)
+        got = {name: own[name][depth] for name in own.keys() & expected.keys()}
+        assert not differing_fields(got, expected), (c.seed, request)
 
 
 def is_fair_draw(c, request, own):

@@ -9,6 +9,7 @@ COMPILED = {
     "cuda": [
         "verify",
         "verify_general_any_row",
+        "verify_logprobs_any_row",
         "verify_sampled_drafts_chains_filters_block_rule_float32",
     ],
 }

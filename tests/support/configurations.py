@@ -95,6 +95,9 @@ def configuration(seed):
 
     lengths = None
     if op.startswith("verify"):
+        if seed % 11 < 2:
+            of = ["raw", "scaled", "sampled"][seed % 3]
+            made["logprobs"] = specdec_jit.Logprobs(seed % 65, of, entropy=seed % 4 < 2)
         if rng.random() < 0.2:
             lengths = torch.randint(1, nodes + 1, (batch,))
         return Configuration(op, made, tainted, lengths, seed)

@@ -15,6 +15,7 @@ import torch
 
 from specdec_jit import Sampling, TokenHistory, _kernels, verify_chain
 from specdec_jit._jit import cache, settings
+from specdec_jit._modules import VARIANTS
 
 ROOT = Path(__file__).resolve().parents[2]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -139,9 +140,10 @@ def only_general_kernels():
     """Loads the GPU's modules anew, from a folder that has no tuned kernels."""
     for name in _kernels.MODULES:
         _kernels.library(name, torch.device("cuda")).finish_loading()
+    generals = {cubin.name for family in VARIANTS.values() for cubin in family.generals()}
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         for entry in cache.Cache(settings.cache_dir()).entries():
-            if entry.module in _kernels.MODULES or entry.module.endswith("_general_any_row"):
+            if entry.module in _kernels.MODULES or entry.module in generals:
                 shutil.copy(entry.path, folder)
         patch.setenv(settings.CACHE_DIR, folder)
         patch.setenv(settings.NO_COMPILE, "1")

@@ -16,7 +16,7 @@ import specdec_jit as s
 from odd_values import ALL_DTYPES, EQUAL, UNUSABLE, in_dtype, numpy_scalars, one_rank
 from public_calls import public_calls
 
-HOLDERS = (s.Sampling, s.VerifyResult, SimpleNamespace)
+HOLDERS = (s.Logprobs, s.Sampling, s.VerifyResult, SimpleNamespace)
 
 
 def members(holder):

@@ -141,3 +141,22 @@ def edited(row, path=(), prompt=(), output=(), convention="transformers", **sett
     if len(path) < settings.get("min_tokens", 0):
         row[counts(settings.get("stop_tokens", ())) > 0] = -math.inf
     return row
+
+
+def described(row, token, top, temperature=1.0, **filters):
+    """The log-probability and rank of a token, the likeliest ids and theirs, and the entropy."""
+    logits = row.double()
+    if filters:
+        # Filters keep the likeliest tokens, so they do not keep those whose weight underflows.
+        logits = logits.masked_fill(law(row, temperature, **filters) == 0, -math.inf)
+    logprobs = (logits / temperature).log_softmax(0)
+    values, ids = (x[:top].tolist() for x in logprobs.sort(descending=True, stable=True))
+    ids = [i if value > -math.inf else -1 for i, value in zip(ids, values, strict=True)]
+    missing = top - len(ids)
+    return {
+        "logprobs": logprobs[token].item(),
+        "ranks": int((logits >= logits[token]).sum()),
+        "top_ids": ids + [-1] * missing,
+        "top_logprobs": values + [-math.inf] * missing,
+        "entropy": -torch.xlogy(logprobs.exp(), logprobs.exp()).sum().item(),
+    }

@@ -40,8 +40,10 @@ def verifications(function, made):
         "draft_vocabulary": s.DraftVocabulary(torch.randperm(SIZE)),
     }
     typical = {"rule": "typical", "typical_threshold": 0.125, "typical_alpha": 0.25}
+    described = made | NUMBERS | {"logprobs": s.Logprobs(3, "sampled", entropy=True)}
     return [
         (function, full),
+        (function, described | {"out": function(**described)}),
         (function, bound(full) | {"out": function(**full)}),
         (function, made | packed | NUMBERS | {"max_tokens": 2}),
         (function, made | {"seed": None, "generator": None, "draft_temperature": 0.5}),
@@ -75,6 +77,7 @@ def core_calls():
         (s.sample, bound(row | NUMBERS)),
         (s.sample, bound(row | edits | noise)),
         (s.sample, bound(row | edits | penalties | {"min_tokens": 2, "seed": 5})),
+        (s.Logprobs, {"top": 3, "of": "raw", "entropy": True}),
         (s.TokenHistory, {"slots": BATCH, "vocabulary_size": SIZE}),
         (started, {"slot": 2, "prompt": edits["prompts"][0], "output": edits["outputs"][0]}),
         (extended, {"tokens": edits["outputs"], "slots": row["slots"]}),

@@ -3,6 +3,7 @@
 
 #include "cuda/passes/command.cuh"
 #include "cuda/passes/summary.cuh"
+#include "cuda/passes/top_list.cuh"
 #include "cuda/tiles/edited_tile.cuh"
 
 namespace specdec::cuda {
@@ -40,6 +41,8 @@ class Reader {
         residual();
       } else if (kFilters && kind == Pass::kHistogram) {
         histogram();
+      } else if (Traits::kDescribes && kind == Pass::kTop) {
+        survey();
       } else {
         if (!brief.is_preloaded) start_reading(rows_of_command(), tile, mask);
         row_stats(brief, tile, mask);
@@ -116,14 +119,15 @@ class Reader {
     return false;
   }
 
+  SPECDEC_INLINE float* own_staging() const { return staging_ + (warp_id() - 1) * kTileSize; }
+
   // The logits of a settled tile, or of its part from `first_place` on.
   template <class Part>
   SPECDEC_INLINE decltype(auto) logits_of(Part& part, int tile, int first_place = 0,
                                           bool is_p = true) const {
     if constexpr (Traits::kEdits) {
       EditedTile<Part::kCount> wide(part);
-      if (is_p && is_edited())
-        wide.edit(command().edited_node, tile, first_place, staging_ + (warp_id() - 1) * kTileSize);
+      if (is_p && is_edited()) wide.edit(command().edited_node, tile, first_place, own_staging());
       return wide;
     } else {
       return part;
@@ -262,35 +266,73 @@ class Reader {
     return sum_values<4>([&](int i) { return chains[i]; });
   }
 
+  // Calls `action(tile, logits)` for this warp's tiles of p that the pass wants.
+  template <class Action>
+  SPECDEC_INLINE void each_wanted_tile(Action action) const {
+    const Row row = p_at(command().p);
+    for (Cursor here{first_stripe_, 0}; here.tile != kPastTheEnd; here = after(here, false)) {
+      if (!is_wanted(here)) continue;
+      Tile tile;
+      tile.load(row, here.tile);
+      const uint32_t mask = is_masked() ? load_mask(command().allowed, here.tile) : 0;
+      tile.settle(row, here.tile);
+      if (is_masked()) tile.keep(places_allowed(mask));
+      action(here.tile, logits_of(tile, here.tile));
+    }
+  }
+
+  // A bit for each place whose logit is at least `bound`.
+  template <class Logits>
+  SPECDEC_INLINE static uint32_t places_from(float bound, const Logits& logits) {
+    return fold_values<kLaneSize>([&](int i) { return logits[i] >= bound ? 1u << i : 0; },
+                                  [](uint32_t a, uint32_t b) { return a | b; });
+  }
+
   SPECDEC_INLINE void histogram() {
     if constexpr (kFilters) {
       const Command& o = command();
-      const Row row = p_at(o.p);
-      const Keys keys(is_edited() ? Dtype::kFloat32 : row.dtype);
+      const Keys keys(is_edited() ? Dtype::kFloat32 : p_at(o.p).dtype);
       const KeyRange range = o.range;
       const float cutoff = o.cutoff.logit, max = o.p_max, scale = o.p_scale;
-      for (Cursor here{first_stripe_, 0}; here.tile != kPastTheEnd; here = after(here, false)) {
-        if (!is_wanted(here)) continue;
-        Tile tile;
-        tile.load(row, here.tile);
-        const uint32_t mask = is_masked() ? load_mask(o.allowed, here.tile) : 0;
-        tile.settle(row, here.tile);
-        if (is_masked()) tile.keep(places_allowed(mask));
-        const auto& logits = logits_of(tile, here.tile);
-        uint32_t places =
-            fold_values<kLaneSize>([&](int i) { return logits[i] >= cutoff ? 1u << i : 0; },
-                                   [](uint32_t a, uint32_t b) { return a | b; });
+      each_wanted_tile([&](int tile, const auto& logits) {
+        uint32_t places = places_from(cutoff, logits);
 #pragma unroll 1
         for (int most = __reduce_max_sync(kAllLanes, __popc(places)); most > 0; --most) {
           if (!places) continue;
           const int place = 31 - __clz(places);
           places ^= 1u << place;
           const float logit = logits.at(place);
-          const int key = range.key_of(keys, token_at(here.tile, lane_id(), place), logit, cutoff);
+          const int key = range.key_of(keys, token_at(tile, lane_id(), place), logit, cutoff);
           shared_.histogram.add(range, key, logit, max, scale);
         }
         __syncwarp();
-      }
+      });
+    }
+  }
+
+  // Leaves this warp's findings in its staging area.
+  SPECDEC_INLINE void survey() {
+    if constexpr (Traits::kDescribes) {
+      const Survey wanted = shared_survey();
+      const Cutoff cutoff = command().cutoff;
+      TopList list(wanted.listed);
+      int counted = 0;
+      each_wanted_tile([&](int tile, const auto& logits) {
+        const int first_token = token_at(tile, lane_id(), 0);
+        uint32_t kept = places_from(cutoff.logit, logits);
+        if (cutoff.last_tie < (tile + 1) * kTileSize)
+          kept &= places_before_cut(logits, first_token, cutoff);
+        counted += __popc(kept & places_from(wanted.least_counted, logits));
+        kept &= places_from(fmaxf(wanted.least_listed, list.least_logit()), logits);
+#pragma unroll 1
+        for (; __any_sync(kAllLanes, kept); kept &= kept - 1) {
+          const int place = __ffs(kept) - 1 & kLaneSize - 1;
+          const uint64_t key =
+              TopList::key_of(first_token + token_at(0, 0, place), logits.at(place));
+          list.offer(kept ? key : 0);
+        }
+      });
+      list.store(*reinterpret_cast<TopList::Stored*>(own_staging()), warp_sum(counted));
     }
   }
 

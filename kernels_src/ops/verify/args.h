@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/launch.h"
+#include "ops/logprobs/args.h"
 #include "rules/request.h"
 
 namespace specdec {
@@ -34,6 +35,7 @@ struct VerifyArgs : Batch {
 
   bool has_edits;
   EditTables edit_tables;
+  LogprobArgs logprobs;  // which take a second launch, unlike `out_logprobs`
 };
 
 void run(const VerifyArgs& args, const Launch& launch);

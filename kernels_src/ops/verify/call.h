@@ -117,16 +117,21 @@ class Call : public Arguments {
 
   void read_result() {
     const int64_t requests = args.requests;
-    const bool logprobs = next_as<bool>();
+    // 0 and 1 are the flag. From 2 on this is a `LogprobsOf`, and the length of the lists follows.
+    const int asked = next_as<int>();
+    const bool describes = asked >= 2;
+    if (describes) args.logprobs = {true, LogprobsOf(asked - 2), next_as<int>()};
     args.out_tokens = next_output<int32_t>("out.tokens", {requests, args.nodes});
     args.out_accepted = next_output<int32_t>("out.num_accepted", {requests});
     args.out_status = next_output<int32_t>("out.status", {requests});
-    read_optional(args.out_logprobs, "out.logprobs", logprobs, {requests, args.nodes});
+    read_optional(describes ? args.logprobs.logprobs : args.out_logprobs, "out.logprobs", asked,
+                  {requests, args.nodes});
     args.wants_logprobs = args.out_logprobs.data;
     read_optional(args.out_emitted, "out.num_emitted", cuts_, {requests});
     read_optional(args.out_finish, "out.finish", cuts_, {requests});
     const Argument nodes = next_written("out.nodes");
     if (args.parents.data) args.out_nodes = nodes.output<int32_t>({requests, args.nodes});
+    if (describes) read_description();
   }
 
   void read_rule() {
@@ -278,6 +283,23 @@ class Call : public Arguments {
     if (needed.back() > 1 && mask.stride(-1) != 4)
       mask.bad_value("must be contiguous in its last dimension");
     args.allowed = like_target(mask, {mask.data()});
+  }
+
+  void read_description() {
+    LogprobArgs& out = args.logprobs;
+    if (args.requests * args.nodes > kMaxRequests) logits.bad_value(too_many_rows());
+    out.ranks = next_output<int32_t>("out.ranks", {args.requests, args.nodes});
+    read_list(out.top_ids, "out.top_ids");
+    read_list(out.top_logprobs, "out.top_logprobs");
+    read_optional(out.entropy, "out.entropy", false, {args.requests, args.nodes});
+  }
+
+  template <class T>
+  void read_list(ListOutput<T>& output, const char* name) {
+    const Argument out = next_written(name);
+    if (args.logprobs.top == 0 && !out.is_given()) return;
+    const Output<T> checked = out.output<T>({args.requests, args.nodes, args.logprobs.top});
+    output = {checked.data, checked.stride, out.stride(1), out.stride(2)};
   }
 
   template <class T>

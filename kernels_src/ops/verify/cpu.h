@@ -5,6 +5,7 @@
 
 #include "cpu/passes.h"
 #include "cpu/threads.h"
+#include "ops/logprobs/describe.h"
 #include "ops/verify/verifier.h"
 
 namespace specdec::cpu {
@@ -36,6 +37,11 @@ class Workspace {
     do open(verifier.node());
     while (verifier.advance());
     write_result(args, request, verifier);
+    for (int depth = 0; args.logprobs.is_wanted && depth < args.nodes; ++depth) {
+      const Emitted emitted = emitted_at(args, request.index, depth);
+      if (emitted.token < 0) describe_nothing<OneLane>(args.logprobs, emitted, 0.f);
+      if (emitted.token >= 0) RowDescriber(args, args.logprobs, request, passes, emitted).write();
+    }
   }
 };
 

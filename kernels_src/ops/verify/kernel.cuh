@@ -1,13 +1,15 @@
 // Verifies a batch in one launch. Each request has a crew of teams (crew.cuh), each team is a
 // cluster of blocks, and each block has a leader and readers (cuda/passes/command.cuh).
 //
-// The same kernel draws children, with a team for each row and nothing to post.
+// The same kernel draws children, with a team for each row and nothing to post. It also describes
+// the rows of emitted tokens (ops/logprobs).
 #pragma once
 
 #include "cuda/passes/leader.cuh"
 #include "cuda/passes/reader.cuh"
 #include "cuda/tiles/any_tile.cuh"
 #include "ops/draft/children.h"
+#include "ops/logprobs/kernel.cuh"
 #include "ops/verify/crew.cuh"
 #include "ops/verify/inputs.cuh"
 #include "ops/verify/variant.h"
@@ -138,11 +140,20 @@ SPECDEC_INLINE void run_block(const Args& args, const Plan& plan) {
   }
 }
 
+template <class Args>
+SPECDEC_INLINE void run_variant(const Args& args, const Plan& plan) {
+  if constexpr (OwnTraits::kDescribes) {
+    describe_row<OwnTile, OwnTraits>(args);
+  } else {
+    run_block(args, plan);
+  }
+}
+
 }  // namespace specdec::cuda
 
 // Defines the kernel for a layout of the arguments. launch.h loads it by this name.
 #define SPECDEC_VERIFY_KERNEL(Args)                                                          \
   extern "C" __global__ void __maxnreg__(specdec::cuda::registers()) specdec_verify(         \
       const __grid_constant__ Args args, const __grid_constant__ specdec::cuda::Plan plan) { \
-    specdec::cuda::run_block(args, plan);                                                    \
+    specdec::cuda::run_variant(args, plan);                                                  \
   }

@@ -21,6 +21,7 @@ enum Feature {
   kEveryRule = 64,   // with neither of these two, the rule is the token or match rule
   kChildren = 128,   // it draws children instead of verifying
   kUsesEdits = 256,  // penalties, biases or a minimum length
+  kLogprobs = 512,   // it describes the emitted tokens' rows instead of verifying
 };
 
 template <int kFeatures>
@@ -30,6 +31,7 @@ struct Traits {
   static constexpr bool kTakesChains = kFeatures & kChains, kTakesTrees = kFeatures & kTrees;
   static constexpr bool kFilters = kFeatures & kUsesFilters, kAnyRule = kFeatures & kEveryRule;
   static constexpr bool kDrawsChildren = kFeatures & kChildren, kEdits = kFeatures & kUsesEdits;
+  static constexpr bool kDescribes = kFeatures & kLogprobs;
   static constexpr Rule kRule = kFeatures & kBlockRule ? Rule::kBlock : Rule::kToken;
 
   // Whether a pass may leave out the tokens of some siblings. Only then do commands carry them.
@@ -66,6 +68,15 @@ constexpr int kPackings = 8;
 
 inline int variant_of(const VerifyArgs& args) {
   return features_of(args) * kPackings + int(packing_of(args));
+}
+
+// The one for the second launch of a call with `logprobs`. Its entropy is that of the typical rule.
+inline int describing_variant_of(const VerifyArgs& args) {
+  constexpr int kFeatures =
+      kFixedDrafts | kChains | kTrees | kUsesFilters | kEveryRule | kUsesEdits | kLogprobs;
+  const Rows& p = args.target;
+  return kFeatures * kPackings +
+         int(packing_of(p.first, is_ragged(p.first, p.request_stride | p.row_stride)));
 }
 
 }  // namespace specdec::cuda

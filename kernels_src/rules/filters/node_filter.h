@@ -10,11 +10,6 @@
 
 namespace specdec {
 
-struct Candidate {
-  int token;
-  float logit;
-};
-
 // A GPU has few registers, and this is where it needs the most. So the filters hold little. They
 // read and write the node where it is stored, and `stats()` describes its pass anew each time.
 //

@@ -1,0 +1,57 @@
+"""What a verification is to say about the rows of the tokens that it emits."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ._checks import choice, expect_int, flag
+from ._result import VerifyResult
+
+_KINDS = ("raw", "scaled", "sampled")  # in the order of `LogprobsOf` in ops/logprobs/args.h
+_MOST_LISTED = 64  # `Survey::kMostListed` in rules/pass.h
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Pass it as `logprobs=` for a result with `logprobs`, `ranks`, `top_ids` and `top_logprobs`.
+
+    It costs one more launch, which reads only the rows that gave a token.
+
+    Attributes:
+        top: how many of each row's likeliest tokens to list, from 0 to 64.
+        of: the distribution that is described. "raw" is that after the bitmask alone, which is
+            vLLM's default. "scaled" is also after penalties, biases, `min_tokens` and the
+            temperature, as with `logprobs=True`. "sampled" is also after top-k, top-p and min-p,
+            so it is the one that the token follows. A greedy request is described at temperature 1
+            and without filters.
+        entropy: also return that distribution's entropy.
+    """
+
+    top: int = 0
+    of: str = "scaled"
+    entropy: bool = False
+
+    def __post_init__(self) -> None:
+        if not 0 <= (top := expect_int("top", self.top)) <= _MOST_LISTED:
+            raise ValueError(f"top must be from 0 to {_MOST_LISTED}, got {top}")
+        choice("of", self.of, _KINDS)
+        object.__setattr__(self, "top", top)
+        object.__setattr__(self, "entropy", flag("entropy", self.entropy))
+
+
+def new_fields(logprobs: Logprobs, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The result's fields besides `logprobs`."""
+    top_ids = tokens.new_empty(*tokens.shape, logprobs.top)
+    fields = {"ranks": torch.empty_like(tokens), "top_ids": top_ids}
+    fields["top_logprobs"] = torch.empty_like(top_ids, dtype=torch.float32)
+    if logprobs.entropy:
+        fields["entropy"] = torch.empty_like(tokens, dtype=torch.float32)
+    return fields
+
+
+def values_for(logprobs: Logprobs, out: VerifyResult) -> tuple[tuple[int, int], tuple[object, ...]]:
+    """Return the inputs and the last outputs that `read_result` in ops/verify/call.h takes."""
+    if logprobs.entropy and out.entropy is None:
+        raise TypeError("out.entropy must be a tensor, got None")
+    outputs = out.ranks, out.top_ids, out.top_logprobs, out.entropy
+    return (2 + _KINDS.index(logprobs.of), logprobs.top), outputs
