@@ -17,7 +17,19 @@ from typing import Any
 
 import torch
 
-from bench import adapters, chains, chart, cpu, host, options, schedules, softmax, sweep, trees
+from bench import (
+    adapters,
+    chains,
+    chart,
+    cpu,
+    host,
+    options,
+    schedules,
+    softmax,
+    sweep,
+    trees,
+    whole_requests,
+)
 from bench.harness import DEVICE, Case, rest, time_us
 
 FIGURES = {"tokens": "{:.2f} tok", "error": "{:.0e}", "mean": "mean {:.3g}"}
@@ -119,7 +131,7 @@ def main() -> None:
         return
     rows: dict[str, dict[str, Any]] = {}
     reported: set[tuple[str, str]] = set()
-    groups = softmax, chains, trees, options, adapters
+    groups = softmax, chains, trees, options, whole_requests, adapters
     for name, make in chain.from_iterable(group.cases() for group in groups):
         if not re.search(args.only, name):
             continue

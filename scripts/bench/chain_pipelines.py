@@ -1,5 +1,6 @@
 """Every library's way from the logits of a chain to its accepted length."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
@@ -68,6 +69,9 @@ class Chains:
         return [self.target] if self.draft is None else [self.target, self.draft]
 
 
+Edit = Callable[[torch.Tensor, Chains], None]  # changes a float32 copy of the rows in place
+
+
 class Pipelines:
     def __init__(self, shape: Shape, mode: Mode) -> None:
         batch, nodes = shape.batch, shape.drafts + 1
@@ -97,23 +101,33 @@ class Pipelines:
         runners["sglang probs"] = self.sglang_probs
         return runners | ({"flashinfer": self.flashinfer} if mode.rule == "token" else {})
 
+    def settings(self, c: Chains) -> dict[str, Any]:
+        return {
+            "temperature": self.t,
+            "top_k": self.k_rows[: self.batch] if self.mode.top_k else 0,
+            "top_p": self.p_rows[: self.batch] if self.mode.top_p < 1 else 1.0,
+            "seed": c.seed,
+            "offset": self.offset,
+        }
+
     def ours(self, c: Chains, **options: Any) -> torch.Tensor:
         return specdec_jit.verify_chain(
-            *(c.target, c.tokens, c.draft),
-            temperature=self.t,
-            top_k=self.k_rows[: self.batch] if self.mode.top_k else 0,
-            top_p=self.p_rows[: self.batch] if self.mode.top_p < 1 else 1.0,
-            seed=c.seed,
-            offset=self.offset,
+            c.target,
+            c.tokens,
+            c.draft,
+            **self.settings(c),
             rule=self.mode.rule,
             enable_pdl=True,
             **options,
         ).num_accepted
 
-    def vllm(self, c: Chains) -> torch.Tensor:
+    def vllm(self, c: Chains, edit: Edit | None = None) -> torch.Tensor:
         logits, mode = c.rows, self.mode
-        if mode.temperature:
+        if mode.temperature or edit:
             logits = logits.to(torch.float32, copy=True)
+        if edit:
+            edit(logits, c)
+        if mode.temperature:
             h.vllm("worker.gpu.sample.gumbel").apply_temperature(logits, self.request, self.t)
         if mode.filtered:
             top_k = self.k_rows if mode.top_k else None
