@@ -7,8 +7,8 @@ import torch
 from ._checks import choice, expect_int, flag
 from ._result import VerifyResult
 
-_KINDS = ("raw", "scaled", "sampled")  # in the order of `LogprobsOf` in ops/logprobs/args.h
-_MOST_LISTED = 64  # `Survey::kMostListed` in rules/pass.h
+KINDS = ("raw", "scaled", "sampled")  # in the order of `LogprobsOf` in ops/logprobs/args.h
+MOST_LISTED = 64  # `Survey::kMostListed` in rules/pass.h
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class Logprobs:
     entropy: bool = False
 
     def __post_init__(self) -> None:
-        if not 0 <= (top := expect_int("top", self.top)) <= _MOST_LISTED:
-            raise ValueError(f"top must be from 0 to {_MOST_LISTED}, got {top}")
-        choice("of", self.of, _KINDS)
+        if not 0 <= (top := expect_int("top", self.top)) <= MOST_LISTED:
+            raise ValueError(f"top must be from 0 to {MOST_LISTED}, got {top}")
+        choice("of", self.of, KINDS)
         object.__setattr__(self, "top", top)
         object.__setattr__(self, "entropy", flag("entropy", self.entropy))
 
@@ -54,4 +54,4 @@ def values_for(logprobs: Logprobs, out: VerifyResult) -> tuple[tuple[int, int], 
     if logprobs.entropy and out.entropy is None:
         raise TypeError("out.entropy must be a tensor, got None")
     outputs = out.ranks, out.top_ids, out.top_logprobs, out.entropy
-    return (2 + _KINDS.index(logprobs.of), logprobs.top), outputs
+    return (2 + KINDS.index(logprobs.of), logprobs.top), outputs

@@ -112,22 +112,18 @@ _OTHERS = (
     _FIXED_TREES | Feature.FILTERS,
     *(drafts | _ALL_OPTIONS for drafts in (_FIXED_CHAINS, _FIXED_TREES, _SAMPLED_TREES)),
 )
-_ANY_CHAIN = _FIXED_CHAINS | _SAMPLED_CHAINS | _ALL_OPTIONS
-_ANYTHING = _ANY_CHAIN | Feature.TREES | Feature.EDITS
-_EDITED = (*(f | Feature.EDITS for f in _EXACT_CHAINS if Feature.FILTERS in f), _ANYTHING)
+_ANY_CHAIN = _FIXED_CHAINS | _SAMPLED_CHAINS | _ALL_OPTIONS | Feature.EDITS
+_ANYTHING = _ANY_CHAIN | Feature.TREES
+_EDITED_CHAINS = (f | Feature.EDITS for f in _EXACT_CHAINS if Feature.FILTERS in f)
 _LOGPROBS = _FIXED_CHAINS | Feature.TREES | _ALL_OPTIONS | Feature.EDITS | Feature.LOGPROBS
+_SERVING = (*_EXACT_CHAINS, *_EDITED_CHAINS, _LOGPROBS)
 
 VARIANTS = {
     variants.module: variants
     for variants in (
-        Variants(
-            "verify",
-            "ops/verify/kernel.cu",
-            _ANYTHING,
-            (*_EXACT_CHAINS, *_OTHERS, *_EDITED, _LOGPROBS),
-        ),
+        Variants("verify", "ops/verify/kernel.cu", _ANYTHING, (*_SERVING, *_OTHERS, _ANYTHING)),
         Variants("draft", "ops/verify/kernel.cu", Feature.CHILDREN, (Feature.CHILDREN,)),
-        Variants("vllm", "engines/vllm/kernel.cu", _ANY_CHAIN, _EXACT_CHAINS),
+        Variants("vllm", "engines/vllm/kernel.cu", _ANY_CHAIN, _SERVING),
     )
 }
 

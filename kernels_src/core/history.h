@@ -46,6 +46,20 @@ struct History {
     return {number ? tiles[tile].list[number - 1].bits : 0};
   }
 
+  // Counts each `token(i)` that is in the vocabulary, and calls `overflow` where it cannot.
+  template <class Lanes, class Token, class Overflow>
+  SPECDEC_INLINE void count_all(int tokens, int size, Token token, Overflow overflow) const {
+    // Tokens of different tiles share no memory.
+    const auto tile_of = [&](int i) {
+      const uint64_t id = token(i);
+      return id < uint64_t(size) ? int(id / kTileSize) : -1;
+    };
+    Lanes::each_in_order(tokens, tile_of, [&](int i, int) {
+      if (!count(int(token(i)))) overflow();
+    });
+  }
+
+ private:
   // Returns false if the token's count is already the largest that an entry holds.
   SPECDEC_INLINE bool count(int token) const {
     TileHistory& tile = tiles[token / kTileSize];

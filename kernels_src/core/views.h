@@ -109,4 +109,16 @@ struct ListOutput {
   }
 };
 
+// The same for int32 or int64.
+struct IdListOutput {
+  Ids entries;  // of column 0
+  int64_t step;
+
+  SPECDEC_INLINE void put(int64_t request, int column, int entry, int value) const {
+    Ids own = entries;
+    own.data += column * step;
+    own.set(request, entry, value);
+  }
+};
+
 }  // namespace specdec

@@ -13,7 +13,7 @@ from compat.test_tensorrt_llm import example
 from helpers import NAN, each_tensor
 from ops.test_tree_utils import extraction
 from peer_inputs import adapter_inputs, call_every_adapter
-from plugins.test_vllm_layout import Layout
+from plugins.test_vllm_layout import Layout, caught_up
 from specdec_jit import (
     DraftVocabulary,
     Logprobs,
@@ -75,8 +75,11 @@ with torch.device("cuda"):
             layout.batch["idx_mapping"][4], layout.batch["logits_indices"][0] = 99, -5
             with schedule(*SCHEDULES[turn % len(SCHEDULES)]):
                 layout.verify(filters=turn % 2 == 0)
+                layout.verify("edits", logprobs=Logprobs(20, "sampled"))
                 layout.verify(chosen=[1, 4, 5], copied=torch.float32)
         layout.copy([0, 3], dtype)
+    texts, ends = torch.randint(2500, (3, 70)), torch.tensor([70, 99, 3])
+    caught_up(texts, torch.tensor([0, 5, 3]).int(), ends, torch.tensor([1, 9, 0]), ends, 2500)
     softmax(torch.randn(5, 7))
     softmax(torch.randn(400, 4096))  # in one staggered wave
     softmax(torch.randn(5000, 1032).half())  # in several

@@ -5,9 +5,12 @@ import itertools
 import pytest
 import torch
 
-from helpers import DTYPES, chains, mixed_filters, schedule
-from specdec_jit import Sampling, Status, verify_chain
+from edits import random_edits
+from helpers import DTYPES, bound, chains, mixed_filters, schedule
+from specdec_jit import Logprobs, Sampling, Status, TokenHistory, verify_chain
 from specdec_jit._launch import launch
+from specdec_jit._logprobs import KINDS
+from specdec_jit._ops.history import table_of
 from specdec_jit._sampling import settings_of
 
 DRAFTS = 3
@@ -35,10 +38,20 @@ class Layout:
             "seq_lens": (self.start + self.rows).int(),
         }
         self.faults = torch.zeros(count, 2).int()
+        self.edits = random_edits(made["target_logits"][self.slots.argsort()])
+        self.list_lengths = torch.randint(3, (count, 2)).int() * torch.tensor([3, 1]).int()
+        self.is_described = torch.arange(count) % 3
 
-    def settings(self, filters):
+    def by_slot(self, values):
+        return values[self.slots.argsort()]
+
+    def sampling(self, filters, **changes):
+        """`filters` may also be "edits", which come with them."""
         names = self.filters if filters else ("temperature", "seed")
-        return {name: self.filters[name] for name in names} | {"convention": "vllm"}
+        own = {name: self.filters[name] for name in names} | {"convention": "vllm"}
+        own |= self.edits if filters == "edits" else {}
+        own |= {name: value for name, value in changes.items() if name in own or name == "offset"}
+        return bound(own | {"target_logits": self.logits})["sampling"]
 
     def copy(self, chosen, dtype):
         """Each request gets room for the most rows, as under adaptive verification."""
@@ -50,30 +63,52 @@ class Layout:
         launch("vllm", "copy_requests", values, tuple(written), True)
         return plan, written
 
-    def verify(self, filters=True, chosen=None, copied=None):
+    def verify(self, filters=True, chosen=None, copied=None, logprobs=None):
         logits, plan = self.logits, (None if chosen is None else torch.tensor(chosen), None)
         if copied:
             plan, (logits, *_) = self.copy(chosen, copied)
         sampled = torch.full((len(self.rows), DRAFTS + 1), -7)
         counts = [torch.full_like(self.rows, -7).int() for _ in range(2)]
+        least_length = self.edits["min_tokens"] + self.by_slot(self.start + 1)
+        settings = settings_of(self.sampling(filters, min_tokens=least_length))[1]
+        asked, described = (None,), ()
+        if logprobs:
+            asked = self.is_described, KINDS.index(logprobs.of), logprobs.top
+            ids = torch.full((len(logits), 1 + logprobs.top), -7)
+            described = ids, ids.float(), ids[:, 0].clone()
         values = (
-            *(logits, *self.batch.values(), *plan, DRAFTS + 1, self.rule == "block"),
-            *(*settings_of(Sampling(**self.settings(filters)))[1], None, self.draft, None, None),
-            self.filters["temperature"],
+            *(logits, *self.batch.values(), *plan, DRAFTS + 1, self.rule == "block", *settings),
+            *(None, self.draft, None, None, self.filters["temperature"], self.list_lengths, *asked),
         )
-        outputs = sampled, *counts, None, self.faults
-        launch("vllm", "verify", values, outputs, True)
-        return sampled, *counts
+        launch("vllm", "verify", values, (sampled, *counts, None, self.faults, *described), True)
+        return sampled, *counts, *described
 
-    def by_verify_chain(self, filters=True):
-        offset = torch.empty_like(self.start).index_put((self.slots,), self.start + 1)
+    def by_verify_chain(self, filters=True, logprobs=False):
+        def cut(name, lengths):
+            ids = self.edits[name]
+            return ids.where(torch.arange(ids.shape[1]) < lengths[:, None], -1)
+
+        lists = dict(zip(["bias_ids", "stop_tokens"], self.list_lengths.T, strict=True))
+        lists = {name: cut(name, lengths) for name, lengths in lists.items()}
+        sampling = self.sampling(filters, offset=self.by_slot(self.start + 1), **lists)
         return verify_chain(
             *(self.logits, self.tokens, self.draft),
             cu_rows=self.batch["cu_num_logits"],
             slots=self.slots,
             rule=self.rule or "token",
-            sampling=Sampling(**self.settings(filters), offset=offset),
+            sampling=sampling,
+            logprobs=logprobs,
         )
+
+
+def caught_up(texts, counted, lengths, slots, is_penalised, size):
+    """A history whose slots were started on their first `counted` tokens as output."""
+    history = TokenHistory(len(texts), size)
+    for slot, count in enumerate(counted.tolist()):
+        history.start(slot, [], texts[slot, :count])
+    inputs = slots, texts, lengths, is_penalised, size
+    launch("vllm", "catch_up", inputs, (table_of(history), counted), True)
+    return history
 
 
 rules = pytest.mark.parametrize("rule", [None, "token", "block"])
@@ -95,15 +130,61 @@ def test_it_is_verify_chain(device, rule, dtype, filters):
         assert torch.equal(own[chosen], sampled[chosen]) and (own == -7).all(1).sum() == 26
 
 
+@rules
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("of", ["raw", "sampled"])
+def test_so_are_its_edits_and_logprobs(device, rule, dtype, of):
+    layout, logprobs = Layout(30, 2051, dtype, rule), Logprobs(40, of)
+    wanted = layout.by_verify_chain("edits", logprobs)
+    sampled, num_sampled, _, *described = layout.verify("edits", logprobs=logprobs)
+    is_emitted = wanted.tokens >= 0  # vLLM's launch goes on after a stop token
+    assert torch.equal(sampled[is_emitted], wanted.tokens[is_emitted].long())
+    assert not torch.equal(sampled, layout.verify()[0]) and not layout.faults.any()
+
+    exists = torch.arange(DRAFTS + 1) < layout.rows[:, None]
+    is_asked = layout.is_described[layout.slots, None] > 0
+    is_written = is_asked & (torch.arange(DRAFTS + 1) < num_sampled[:, None])
+    assert all((rows[~is_written[exists]] == -7).all() for rows in described)
+    chosen = is_emitted & is_asked
+    ids, values, ranks = (rows[chosen[exists]] for rows in described)
+    assert torch.equal(ids[:, 0], sampled[chosen])
+    assert torch.equal(ranks.int(), wanted.ranks[chosen])
+    assert torch.equal(values[:, 0], wanted.logprobs[chosen])
+    assert torch.equal(values[:, 1:], wanted.top_logprobs[chosen])
+    is_listed = wanted.top_ids[chosen] >= 0
+    assert torch.equal(ids[:, 1:].where(is_listed, -1).int(), wanted.top_ids[chosen])
+    assert all(len({*own} & {*range(2051)}) == 40 for own in ids[:, 1:].tolist())
+    assert is_listed.all() == (of == "raw")
+
+
+def test_a_history_catches_up_on_the_penalised_slots_of_the_batch(device):
+    texts, size = torch.randint(1000, 1050, (4, 90)).int(), 1050
+    counted, lengths = torch.tensor([[3, 50, 7, 20], [80, 50, 60, 70]]).int()
+    slots, is_penalised = torch.tensor([2, 0, -1, 1]), torch.tensor([1, 1, 0, 1])
+    history = caught_up(texts, counted, lengths, slots, is_penalised, size)
+    assert counted.tolist() == [80, 50, 7, 20]
+    sampling = Sampling(0, frequency_penalty=1.0, history=history)
+    result = verify_chain(
+        torch.zeros(4, 1, size).index_fill(2, torch.arange(1000), -torch.inf),
+        torch.zeros(4, 0).int(),
+        sampling=sampling,
+        logprobs=Logprobs(50),
+    )
+    for slot, (ids, values) in enumerate(zip(result.top_ids, result.top_logprobs, strict=True)):
+        counts = texts[slot, : counted[slot]].bincount(minlength=size)[ids[0]]
+        torch.testing.assert_close(values[0], (-counts.float()).log_softmax(0))
+
+
 @pytest.mark.gpu
 @rules
 @pytest.mark.parametrize("size", [1000, 128256, 151936])
 def test_every_schedule_gives_the_same_tokens(cuda, rule, size):
     layout = Layout(12, size, torch.bfloat16, rule)
-    wanted = layout.by_verify_chain().tokens.long()
+    wanted, edited = layout.by_verify_chain().tokens.long(), layout.verify("edits")[0]
     for shape in itertools.product([1, 4, 16], [1, 3, 31], [1, 2, 4]):
         with schedule(*shape):
             assert torch.equal(layout.verify()[0], wanted), shape
+            assert torch.equal(layout.verify("edits")[0], edited), shape
 
 
 @rules

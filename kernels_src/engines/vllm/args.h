@@ -3,6 +3,7 @@
 // `verify_chain`.
 #pragma once
 
+#include "ops/logprobs/describe.h"
 #include "ops/verify/verifier.h"
 
 namespace specdec {
@@ -40,6 +41,12 @@ struct VllmBatch {
 // `settings` go by slot. `cu_rows`, `slots`, `tokens` and the outputs of the base are not used.
 struct VllmArgs : VerifyArgs {
   VllmBatch batch;
+  int vocabulary_size;  // of the logits. `target` has only the ids that the drafter has too.
+
+  // With edits, by slot: the lengths of its lists of biases and of stop tokens, which are not
+  // padded. The setting `min_tokens` is the least length of the whole text, with its prompt.
+  Ids list_lengths;
+  Ids is_described;  // with `logprobs`, by slot
 
   // With batch-sharded sampling, each slot's row of `draft`, and the slot that last wrote each row.
   Ids draft_row_of_slot, slot_of_draft_row;
@@ -58,16 +65,31 @@ SPECDEC_INLINE Span span_of(const VllmArgs& args, int64_t item) {
   return span;
 }
 
-// Also fills `nodes`. `settings_of(slot)` gives a source of `SettingValues`, of which `names` are
-// read.
+// `length` is that of the slot's text so far.
+template <class Lanes>
+SPECDEC_INLINE void read_edits(const VllmArgs& args, int64_t slot, int64_t length,
+                               const Node* nodes, SettingValues& values, Edits& edits) {
+  EditTables tables = args.edit_tables;
+  if (args.has_edits) {
+    tables.biased.count = lesser<int>(tables.biased.count, args.list_lengths.get(slot, 0));
+    tables.stops.count = lesser<int>(tables.stops.count, args.list_lengths.get(slot, 1));
+  }
+  values.integer[kMinTokens] -= length;
+  Lanes::store(edits, Edits::read<Lanes>(tables, slot, args.convention, args.vocabulary_size, nodes,
+                                         true, values));
+}
+
+// Also fills `nodes`, and `edits` if the settings for those are among `names`. `settings_of(slot)`
+// gives a source of `SettingValues`.
 template <class Lanes, class Settings>
-SPECDEC_INLINE Request read_request(const VllmArgs& args, int64_t item, Node* nodes,
+SPECDEC_INLINE Request read_request(const VllmArgs& args, int64_t item, Node* nodes, Edits* edits,
                                     Settings settings_of, uint32_t names) {
   const VllmBatch& batch = args.batch;
   const int64_t index = batch.request_of(item);
   const Number seq_len = batch.seq_lens.at(index, 0).load();
   Span span = batch.span_of(index, args.nodes);
-  const auto settings = settings_of(span.slot);
+  const int64_t slot = span.slot;
+  const auto settings = settings_of(slot);
   const Number prefill_len = batch.prefill_lens.at(span.slot, 0).load();
   const int64_t input = batch.first_input(span);
   const Number position = batch.positions.at(input, 0).load();
@@ -89,8 +111,11 @@ SPECDEC_INLINE Request read_request(const VllmArgs& args, int64_t item, Node* no
     fill_node(args, n, n == 0 ? 0 : is_draft ? token : Node::kUnused, n - 1, nodes[n]);
   });
 
+  SettingValues values(settings, names);
+  if (names >> kMinTokens & 1)
+    read_edits<Lanes>(args, slot, position.integer() + 1, nodes, values, *edits);
   if (batch.copy_rows.data) span.first_row = batch.copy_rows.get(item, 0);
-  Request request(args, item, span, {settings, names});
+  Request request(args, item, span, values);
   request.offset = position.integer() + 1;
   // Until its last chunk, a prefill emits nothing, and so needs no row.
   if (span.rows > 0 && seq_len.integer() < prefill_len.integer()) request.span.rows = 0;
@@ -118,68 +143,42 @@ SPECDEC_INLINE void write_result(const VllmArgs& args, const Request& request,
   });
 }
 
-// A task, as in cuda/runtime/for_each_item.cuh, that copies the chosen requests out of a batch for
-// vLLM's own code. An item is one tile of one of the `nodes` rows that a request can have.
-//
-// The host may have left a request more rows than it has. Those repeat its last row, under a
-// placeholder draft.
-struct VllmCopy {
-  VllmBatch batch;
-  Rows logits;
-  int nodes;
-  char* copy;   // contiguous
-  bool widens;  // to float32; otherwise the copy has the 16-bit dtype of the logits
-  Ids out_slots;
-  // By row of the copy. A row's source is its row in the batch, or `batch.rows` if it has none.
-  Ids out_sources, out_row_slots, out_depths, out_input_ids, out_positions;
+// The outputs of `logprobs` have a row for each row of logits. Only those of the emitted tokens of
+// described slots are written.
+SPECDEC_INLINE Emitted emitted_at(const VllmArgs& args, int64_t item, int depth) {
+  const int64_t index = args.batch.request_of(item);
+  const Span span = args.batch.span_of(index, args.nodes);
+  const bool is_wanted = (depth < lesser(span.rows, *args.num_sampled.at(index, 0))) &
+                         (args.is_described.get(span.slot, 0) != 0);
+  return {is_wanted ? int(args.sampled.get(index, depth)) : kNone, depth, span.first_row + depth,
+          0};
+}
 
-  template <class Lanes>
-  SPECDEC_INLINE void apply(int64_t item) const {
-    const int size = logits.first.size;
-    const uint32_t tiles = tile_count(size), node = uint32_t(item) / tiles;
-    const int tile = uint32_t(item) % tiles, depth = node % nodes, chosen = node / nodes;
-    const int64_t row = batch.copy_rows.get(chosen, 0) + depth;
-    if (row >= batch.copy_rows.get(chosen + 1, 0)) return;
-    const Span span = batch.span_of(batch.request_of(chosen), nodes);
-    const int own_depth = greater(lesser(depth, span.rows - 1), 0);
-    const Row source = logits.at(0, span.first_row + own_depth);
-    Lanes::each(kLanes, [&](int lane) {
-      copy_lane(source, tile * kTileSize + lane, row * size);
-      if (tile == 0 && lane == 0) describe(chosen, row, span, depth, own_depth);
-    });
-  }
-
- private:
-  // All loads come first, so that they are in flight together.
-  SPECDEC_INLINE void copy_lane(const Row& source, int first_token, int64_t start) const {
-    uint32_t bits[kLaneSize];
-    SPECDEC_UNROLL
-    for (int i = 0; i < kLaneSize; ++i) bits[i] = source.load(first_token + i * kLanes);
-    SPECDEC_UNROLL
-    for (int i = 0; i < kLaneSize; ++i) {
-      const int token = first_token + i * kLanes;
-      if (token >= source.size) break;
-      if (widens) reinterpret_cast<float*>(copy)[start + token] = source.decode(bits[i]);
-      if (!widens) reinterpret_cast<uint16_t*>(copy)[start + token] = uint16_t(bits[i]);
+// vLLM's list starts with the emitted token. It becomes a dictionary, so where too few tokens are
+// possible it goes on with other real ids. Those are below `top` squared.
+template <class Lanes>
+SPECDEC_INLINE void complete_description(const VllmArgs& args, const Emitted& emitted) {
+  if (emitted.token < 0) return;
+  const Ids ids = args.logprobs.top_ids.entries.of_row(emitted.row);
+  const int top = args.logprobs.top;
+  const int end = Lanes::first(0, top, [&](int i) { return ids.get(0, i) == kNone; });
+  Lanes::each(1, [&](int) { ids.set(0, -1, emitted.token); });
+  Lanes::each(end == kNone ? 0 : top - end, [&](int i) {
+    int unused = end + i;
+    for (bool is_taken = true; is_taken; unused += is_taken * top) {
+      is_taken = false;
+      for (int listed = 0; listed < end; ++listed) is_taken |= ids.get(0, listed) == unused;
     }
-  }
+    ids.set(0, end + i, unused);
+  });
+}
 
-  SPECDEC_INLINE void describe(int chosen, int64_t row, const Span& span, int depth,
-                               int own_depth) const {
-    const int64_t input = batch.first_input(span), position = batch.positions.get(input, 0);
-    const bool exists = depth < span.rows;
-    const bool is_placeholder = depth > 0 && position < batch.prefill_lens.get(span.slot, 0);
-    if (depth == 0) out_slots.set(chosen, 0, span.slot);
-    out_sources.set(row, 0, exists ? span.first_row + depth : batch.rows);
-    out_row_slots.set(row, 0, span.slot);
-    out_depths.set(row, 0, depth);
-    out_input_ids.set(row, 0,
-                      exists && !is_placeholder ? batch.input_ids.get(input + depth, 0) : -1);
-    out_positions.set(row, 0, position + own_depth);
-  }
-};
+// As in vLLM, log-probabilities count the ids that the drafter lacks.
+inline VllmArgs as_described(VllmArgs args) {
+  args.target.first.size = args.vocabulary_size;
+  return args;
+}
 
 void run(const VllmArgs& args, const Launch& launch);
-void run(const VllmCopy& copy, int64_t items, const Launch& launch);
 
 }  // namespace specdec

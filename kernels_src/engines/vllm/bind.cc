@@ -1,5 +1,5 @@
 // The exports behind the vLLM plugin. It makes the outputs and the lists of requests itself.
-#include "engines/vllm/args.h"
+#include "engines/vllm/tasks.h"
 
 #include "ops/verify/call.h"
 
@@ -38,6 +38,20 @@ struct CheckedBatch : VllmBatch {
   }
 };
 
+// The tensors of vLLM's `LogprobsTensors`. Column 0 is that of the emitted token.
+void read_description(Arguments& call, int64_t rows, LogprobArgs& out) {
+  const Argument ids = call.next_written("logprob_token_ids");
+  const int64_t columns = greater<int64_t>(ids.size(-1), 1 + out.top);
+  rows = greater(rows, ids.size(0));
+  ids.expect_shape({rows, columns});
+  const Output<float> values = call.next_output<float>("logprobs", {rows, columns});
+  out.top_ids = {ids.ids()};
+  out.top_ids.entries.data += ids.stride(1);
+  out.logprobs = values;
+  out.top_logprobs = {values.data + values.step, values.stride, 0, values.step};
+  out.ranks = {at_least(call.next_written("selected_token_ranks"), rows)};
+}
+
 void verify(PackedArgs values) {
   Call call(values, "logits");
   const CheckedBatch batch(call);
@@ -45,20 +59,30 @@ void verify(PackedArgs values) {
   call.args.requests = batch.items;
   call.args.nodes = call.next_as<int>();
   call.args.target = {call.logits.row(), 0, call.logits.stride(0)};
-  call.args.token_limit = call.args.target.first.size;
+  const int size = call.args.token_limit = call.args.target.first.size;
   call.args.drafting = Drafting::kWithReplacement;
   call.args.rule = call.next_as<bool>() ? Rule::kBlock : Rule::kToken;
   call.read_settings_of_slots(batch.slot_count);
   const Argument draft = call.next("draft_logits"), mapping = call.next("row_mapping");
   if (draft.is_given()) {
     const int64_t rows = mapping.is_given() ? draft.size(0) : batch.slot_count;
-    draft.expect_shape({rows, call.args.nodes - 1, call.args.token_limit});
-    call.args.draft = {draft.row(), draft.stride(0), draft.stride(1)};
+    const Row first = draft.row();
+    draft.expect_shape({rows, call.args.nodes - 1, first.size});
+    call.args.draft = {first, draft.stride(0), draft.stride(1)};
+    // Only ids in both vocabularies count.
+    call.args.token_limit = lesser(size, first.size);
+    call.args.target.first.size = call.args.draft.first.size = call.args.token_limit;
   }
   const Argument owners = call.next("inverse_row_mapping");
   call.read_setting(kDraftTemperature, call.next("draft_temperature"));
 
-  VllmArgs args{call.args, batch};
+  VllmArgs args{call.args, batch, size};
+  const Argument lengths = call.next("list_lengths"), described = call.next("is_described");
+  if (args.has_edits) args.list_lengths = lengths.ids_for_each(batch.slot_count, 2);
+  if (described.is_given()) {
+    args.is_described = at_least(described, batch.slot_count);
+    args.logprobs = {true, LogprobsOf(call.next_as<int>()), call.next_as<int>()};
+  }
   if (mapping.is_given()) {
     args.draft_rows = draft.size(0);
     args.draft_row_of_slot = at_least(mapping, batch.slot_count);
@@ -72,7 +96,28 @@ void verify(PackedArgs values) {
   args.num_rejected = call.next_output<int32_t>("num_rejected", {batch.requests});
   args.row_tokens = ids_or_null(call.next_written("row_tokens"));
   args.faults = call.next_output<int32_t>("faults", {batch.slot_count, 2});
+  if (described.is_given()) read_description(call, batch.rows, args.logprobs);
   if (batch.items > 0) run(args, call.launch());
+}
+
+void catch_up(PackedArgs values) {
+  Arguments call(values, "idx_mapping");
+  const Argument texts = call.next("all_token_ids"), lengths = call.next("total_len"),
+                 penalised = call.next("is_penalised");
+  const int size = call.next_as<int>();
+  const Argument table = call.next_written("the history");
+  const int64_t slots = table.size(0);
+  texts.expect_shape({slots, texts.size(-1)});
+  const VllmCatchUp task{call.main.ids(),
+                         texts.ids(),
+                         at_least(lengths, slots),
+                         at_least(penalised, slots),
+                         call.next_output<int32_t>("counted", {slots}),
+                         slots,
+                         int(texts.size(1)),
+                         size,
+                         table.history()};
+  if (call.main.size(0) > 0) run(task, call.main.size(0), call.launch());
 }
 
 void copy_requests(PackedArgs values) {
@@ -95,4 +140,5 @@ void copy_requests(PackedArgs values) {
 }  // namespace specdec
 
 SPECDEC_EXPORT(verify)
+SPECDEC_EXPORT(catch_up)
 SPECDEC_EXPORT(copy_requests)

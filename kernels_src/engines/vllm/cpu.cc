@@ -1,4 +1,4 @@
-#include "engines/vllm/args.h"
+#include "engines/vllm/tasks.h"
 
 #include "cpu/for_each_item.h"
 #include "ops/verify/cpu.h"
@@ -6,13 +6,20 @@
 namespace specdec {
 
 void run(const VllmArgs& args, const Launch& launch) {
+  const VllmArgs described = as_described(args);
   cpu::for_each_request(args, launch, [&](cpu::Workspace& work, int64_t item) {
     const auto settings_of = [&](int64_t slot) { return StoredSettings{args, item, slot}; };
-    work.verify(args, read_request<cpu::OneLane>(args, item, work.scratch.nodes, settings_of,
-                                                 settings_read(true, false)));
+    const auto request_in = [&](const VllmArgs& own) {
+      return read_request<cpu::OneLane>(own, item, work.scratch.nodes, &work.passes.edits(),
+                                        settings_of, settings_read(true, true));
+    };
+    work.verify(args, request_in(args));
+    if (args.logprobs.is_wanted) work.describe(described, request_in(described));
   });
 }
 
-void run(const VllmCopy& copy, int64_t items, const Launch&) { cpu::for_each_item(copy, items); }
+void run(const VllmCopy& task, int64_t items, const Launch&) { cpu::for_each_item(task, items); }
+
+void run(const VllmCatchUp& task, int64_t items, const Launch&) { cpu::for_each_item(task, items); }
 
 }  // namespace specdec

@@ -1,13 +1,17 @@
 #include "cuda/runtime/for_each_item.cuh"
-#include "engines/vllm/args.h"
+#include "engines/vllm/tasks.h"
 #include "ops/verify/launch.h"
 
 namespace specdec {
 
 void run(const VllmArgs& args, const Launch& launch) { cuda::launch_verify(args, launch); }
 
-void run(const VllmCopy& copy, int64_t items, const Launch& launch) {
-  cuda::for_each_item(copy, items, launch);
+void run(const VllmCopy& task, int64_t items, const Launch& launch) {
+  cuda::for_each_item(task, items, launch);
+}
+
+void run(const VllmCatchUp& task, int64_t items, const Launch& launch) {
+  cuda::for_each_item(task, items, launch);
 }
 
 }  // namespace specdec

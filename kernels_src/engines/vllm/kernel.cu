@@ -17,7 +17,10 @@ struct Inputs<Traits, VllmArgs> {
     const auto settings_of = [&](int64_t slot) {
       return LaneValues<Traits>{setting.at(slot).load()};
     };
-    return read_request<WarpLanes>(args, item, nodes, settings_of, LaneValues<Traits>::kNames);
+    Edits* edits = nullptr;
+    if constexpr (Traits::kEdits) edits = &shared_edits();
+    return read_request<WarpLanes>(args, item, nodes, edits, settings_of,
+                                   LaneValues<Traits>::kNames);
   }
 };
 

@@ -40,12 +40,8 @@ struct Extension {
     Lanes::each(columns, [&](int i) {
       if (!is_known(i) && tokens.get(row, i) != -1) spoil();
     });
-    // Tokens of different tiles share no memory.
-    Lanes::each_in_order(
-        columns, [&](int i) { return is_known(i) ? int(tokens.get(row, i)) / kTileSize : kNone; },
-        [&](int i, int) {
-          if (!history.count(int(tokens.get(row, i)))) spoil();
-        });
+    history.count_all<Lanes>(
+        columns, vocabulary_size, [&](int i) { return tokens.get(row, i); }, spoil);
   }
 };
 

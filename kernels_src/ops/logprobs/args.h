@@ -18,8 +18,7 @@ struct LogprobArgs {
   LogprobsOf of;
   int top;
   Output<float> logprobs, entropy;
-  Output<int32_t> ranks;
-  ListOutput<int32_t> top_ids;
+  IdListOutput ranks, top_ids;  // a rank is a list of one entry
   ListOutput<float> top_logprobs;
 };
 

@@ -13,23 +13,33 @@ struct Emitted {
   int column;
 };
 
-// For the layout of the public API. The token is negative if none was emitted at that depth.
-SPECDEC_INLINE Emitted emitted_at(const VerifyArgs& args, int64_t request, int depth) {
-  const int node = args.out_nodes.data ? *args.out_nodes.at(request, depth) : depth;
-  return {*args.out_tokens.at(request, depth), node, request, depth};
-}
-
 template <class Lanes>
 SPECDEC_INLINE void describe_nothing(const LogprobArgs& out, const Emitted& at, float value) {
   Lanes::each(1, [&](int) {
     out.logprobs.put(at.row, at.column, value), out.entropy.put(at.row, at.column, value);
-    out.ranks.put(at.row, at.column, 0);
+    out.ranks.put(at.row, at.column, 0, 0);
   });
   Lanes::each(out.top, [&](int i) {
     out.top_ids.put(at.row, at.column, i, kNone);
     out.top_logprobs.put(at.row, at.column, i, -INFINITY);
   });
 }
+
+// An engine's layout overloads these three for its own arguments.
+
+// The token is negative if there is none to describe at that depth.
+SPECDEC_INLINE Emitted emitted_at(const VerifyArgs& args, int64_t request, int depth) {
+  const int node = args.out_nodes.data ? *args.out_nodes.at(request, depth) : depth;
+  return {*args.out_tokens.at(request, depth), node, request, depth};
+}
+
+// Comes last for every depth, and writes what a `RowDescriber` has not.
+template <class Lanes>
+SPECDEC_INLINE void complete_description(const VerifyArgs& args, const Emitted& emitted) {
+  if (emitted.token < 0) describe_nothing<Lanes>(args.logprobs, emitted, 0.f);
+}
+
+inline const VerifyArgs& as_described(const VerifyArgs& args) { return args; }
 
 // `Passes` provides, besides what the filters need:
 //   likeliest(pass, survey)  a `kTop` pass. Returns how many tokens it counted, and then
@@ -73,7 +83,7 @@ class RowDescriber {
     });
     Lanes::each(1, [&](int) {
       out_.logprobs.put(row, column, logprob(logit)), out_.entropy.put(row, column, entropy);
-      out_.ranks.put(row, column, rank);
+      out_.ranks.put(row, column, 0, rank);
     });
   }
 

@@ -56,7 +56,7 @@ SPECDEC_INLINE void describe_row(const Args& args) {
   let_next_kernel_start(args.releases_early);
   const Emitted emitted = emitted_at(args, index, blockIdx.x - index * args.nodes);
   if (emitted.token < 0) {
-    if (warp_id() == 0) describe_nothing<WarpLanes>(args.logprobs, emitted, 0.f);
+    if (warp_id() == 0) complete_description<WarpLanes>(args, emitted);
     return;
   }
   if (warp_id() > 0) return Reader<Tile, Traits>(args, shared, staging).serve({});
@@ -66,6 +66,7 @@ SPECDEC_INLINE void describe_row(const Args& args) {
   ListingLeader<Tile, Traits> leader(args, shared, staging);
   RowDescriber(args, args.logprobs, request, leader, emitted).write();
   leader.dismiss_readers();
+  complete_description<WarpLanes>(args, emitted);
 }
 
 }  // namespace specdec::cuda

@@ -288,18 +288,20 @@ class Call : public Arguments {
   void read_description() {
     LogprobArgs& out = args.logprobs;
     if (args.requests * args.nodes > kMaxRequests) logits.bad_value(too_many_rows());
-    out.ranks = next_output<int32_t>("out.ranks", {args.requests, args.nodes});
-    read_list(out.top_ids, "out.top_ids");
-    read_list(out.top_logprobs, "out.top_logprobs");
+    const Output<int32_t> ranks = next_output<int32_t>("out.ranks", {args.requests, args.nodes});
+    const ListOutput<int32_t> ids = next_lists<int32_t>("out.top_ids");
+    out.ranks = {{ranks.data, ranks.stride}, ranks.step};
+    out.top_ids = {{ids.data, ids.stride, ids.entry_step}, ids.step};
+    out.top_logprobs = next_lists<float>("out.top_logprobs");
     read_optional(out.entropy, "out.entropy", false, {args.requests, args.nodes});
   }
 
   template <class T>
-  void read_list(ListOutput<T>& output, const char* name) {
+  ListOutput<T> next_lists(const char* name) {
     const Argument out = next_written(name);
-    if (args.logprobs.top == 0 && !out.is_given()) return;
+    if (args.logprobs.top == 0 && !out.is_given()) return {};
     const Output<T> checked = out.output<T>({args.requests, args.nodes, args.logprobs.top});
-    output = {checked.data, checked.stride, out.stride(1), out.stride(2)};
+    return {checked.data, checked.stride, out.stride(1), out.stride(2)};
   }
 
   template <class T>

@@ -21,6 +21,7 @@ void run(const VerifyArgs& args, const Launch& launch) {
       read_node(args, index, n, args.parents.data, work.scratch.nodes[n]);
     }
     work.verify(args, request);
+    if (args.logprobs.is_wanted) work.describe(args, request);
   });
 }
 

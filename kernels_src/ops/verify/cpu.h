@@ -37,10 +37,15 @@ class Workspace {
     do open(verifier.node());
     while (verifier.advance());
     write_result(args, request, verifier);
-    for (int depth = 0; args.logprobs.is_wanted && depth < args.nodes; ++depth) {
+  }
+
+  // Comes after `verify`, if the call has `logprobs`.
+  template <class Args>
+  void describe(const Args& args, const Request& request) {
+    for (int depth = 0; depth < args.nodes; ++depth) {
       const Emitted emitted = emitted_at(args, request.index, depth);
-      if (emitted.token < 0) describe_nothing<OneLane>(args.logprobs, emitted, 0.f);
       if (emitted.token >= 0) RowDescriber(args, args.logprobs, request, passes, emitted).write();
+      complete_description<OneLane>(args, emitted);
     }
   }
 };

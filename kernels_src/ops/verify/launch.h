@@ -3,6 +3,7 @@
 
 #include "core/variants.h"
 #include "cuda/runtime/kernel.h"
+#include "ops/logprobs/describe.h"
 #include "ops/verify/mailbox_lease.h"
 #include "ops/verify/schedule.h"
 #include "ops/verify/variant.h"
@@ -49,8 +50,9 @@ template <class Args>
 void launch_verify(const Args& args, const Launch& launch) {
   Kernel<Args, Plan>& kernel = kernel_in<Args>(Cubins::supplied().serving(variant_of(args)));
   // If this is missing, nothing has been launched yet.
-  const char* describing =
-      args.logprobs.is_wanted ? Cubins::supplied().serving(describing_variant_of(args)) : nullptr;
+  const char* describing = nullptr;
+  if (args.logprobs.is_wanted)
+    describing = Cubins::supplied().serving(describing_variant_of(as_described(args)));
   Stream stream(launch);
   const Capacity capacity = kernel.capacity(stream);
   Plan plan{choose_teams(args, capacity, launch.schedule)};
@@ -64,7 +66,7 @@ void launch_verify(const Args& args, const Launch& launch) {
       args.has_edits ? fit_staging(args, capacity, s) : Scratch::bytes(args);
   kernel.launch(stream, capacity, {args.requests * s.teams, s.blocks, s.warps + 1, shared_bytes},
                 args, plan);
-  if (describing) launch_description(args, describing, stream);
+  if (describing) launch_description(as_described(args), describing, stream);
 }
 
 }  // namespace specdec::cuda

@@ -2,7 +2,7 @@
 
 `hooks` attaches it to a worker that `support` has checked. `sampler` then stands in for vLLM's
 samplers. A `step` takes each request's settings and route from `slots`, and hands a `part` of the
-batch to vLLM's own code where it has to.
+batch to vLLM's own code where it has to. `penalties` keeps the histories that its launch needs.
 """
 
 import logging

@@ -44,14 +44,11 @@ class Batch:
         """The rows of each request. Under adaptive verification, these are upper bounds."""
         return np.diff(self.inputs.cu_num_logits_np)
 
-    def share_of(self, chosen: np.ndarray) -> float:
-        counts = self.row_counts()
-        return counts[chosen].sum() / counts.sum()
-
     def is_worth_splitting(self, chosen: np.ndarray) -> bool:
         """Whether vLLM's code is sooner done with these requests alone, although they then have to
         be copied out and their results merged back, than with the whole batch."""
-        share = self.share_of(chosen)
+        counts = self.row_counts()
+        share = counts[chosen].sum() / counts.sum()
         return share <= _MOST_SHARE and (1 - share) * len(self.logits) >= _FEWEST_ROWS_SPARED
 
     def parts(self, chosen: np.ndarray, dtype: torch.dtype) -> Iterator["Part"]:

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from ..._kernels import library
 from .faults import Faults
 from .part import Batch
-from .slots import COPIED, FILTERS, LOGPROBS, PROCESSED, STOCK, Slots
+from .slots import COPIED, PENALISED, PROCESSED, SCORED, STOCK, Slots, bits_of
 from .step import Step, Stock
 
 
@@ -64,10 +63,10 @@ class Plugin:
         self, logits: torch.Tensor, inputs: Any, drafts: int, draft_cache: Any, stock: Stock
     ) -> SamplerOutput:
         routes = self.slots.routes[inputs.idx_mapping_np]
-        used = int(np.bitwise_or.reduce(routes))
+        used = bits_of(routes)
         batch = Batch(logits, inputs, self.slots.prefill_len, drafts + 1)
         if self.is_warming_up:
-            Step(self, batch, draft_cache, wants_logprobs=False).warm_up()
+            Step(self, batch, draft_cache, 0).warm_up()
         else:
             self.faults.report()
         if used & STOCK and not batch.is_worth_splitting(routes & STOCK > 0):
@@ -75,11 +74,13 @@ class Plugin:
         if self.slots.may_need_stock and self.is_warming_up:
             stock(logits, inputs)  # so that it too is compiled, and its memory counted
 
-        step = Step(self, batch, draft_cache, wants_logprobs=bool(used & LOGPROBS))
+        if used & PENALISED:
+            self.slots.penalties.catch_up(inputs.idx_mapping)
+        step = Step(self, batch, draft_cache, used)
         if used & COPIED:
             step.serve_by_route(routes, stock)
         else:
-            step.verify(self.slots.filtered if used & FILTERS else self.slots.unfiltered)
-        if step.logprobs is not None:
-            step.logprobs.add_raw(routes & (LOGPROBS | PROCESSED | STOCK) == LOGPROBS)
+            step.verify_in_place(used)
+        if step.logprobs is not None and used & SCORED:
+            step.logprobs.add_raw(routes & (SCORED | PROCESSED | STOCK) == SCORED)
         return step.output()

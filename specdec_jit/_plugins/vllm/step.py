@@ -11,9 +11,9 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from ..._launch import launch
 from ..._variants import warm_up
-from .logprobs import Logprobs
+from .logprobs import Description, Logprobs
 from .part import Batch, Part, upload
-from .slots import COPIED, EDITED, FILTERS, PROCESSED, STOCK
+from .slots import ADJUSTED, COPIED, DESCRIBED, EDITED, FILTERS, PROCESSED, SCORED, STOCK, bits_of
 
 if TYPE_CHECKING:
     from .sampler import Plugin
@@ -21,84 +21,84 @@ if TYPE_CHECKING:
 # vLLM's own sampler, given the logits and an `InputBatch`.
 Stock = Callable[[torch.Tensor, Any], SamplerOutput]
 
-# Beside edited requests, so few others are not worth a launch of their own.
-_LEAST_SHARE_IN_PLACE = 0.25
-
 
 class Step:
     """The outputs of one step, into which each group of requests writes its own rows."""
 
-    def __init__(
-        self, plugin: "Plugin", batch: Batch, draft_cache: Any, wants_logprobs: bool
-    ) -> None:
+    def __init__(self, plugin: "Plugin", batch: Batch, draft_cache: Any, used: int) -> None:
+        """`used` has the bits of all the requests' routes."""
         self._plugin, self._batch, self._draft_cache = plugin, batch, draft_cache
         logits, requests = batch.logits, batch.inputs.num_reqs
         self._sampled = logits.new_empty(requests, batch.columns, dtype=torch.int64)
         self._num_sampled = logits.new_empty(requests, dtype=torch.int32)
         self._num_rejected = torch.empty_like(self._num_sampled)
-        self.logprobs = Logprobs(plugin.sampler, batch) if wants_logprobs else None
+        self.logprobs = None
+        if used & (DESCRIBED | SCORED):
+            self.logprobs = Logprobs(plugin, batch, is_scored=used & SCORED > 0)
 
-    def verify(
-        self, settings: Any, requests: torch.Tensor | None = None, part: Part | None = None
-    ) -> None:
-        """Verify the whole batch, some of its requests in place, or a part, in one launch."""
-        plugin, cache = self._plugin, self._draft_cache
-        logits, cu_rows = self._batch.logits, None
-        if part is not None:
-            logits, requests, cu_rows = part.logits, part.requests, part.cu_rows
-        block, draft = False, (None, None, None)
-        if cache is not None:
-            values = cache.values
-            if values.shape[2] != logits.shape[1]:  # only ids in both vocabularies count
-                size = min(values.shape[2], logits.shape[1])
-                logits, values = logits[:, :size], values[..., :size]
-            owners = None if cache.row_mapping is None else cache.inverse_row_mapping
-            draft = values, cache.row_mapping, owners
-            block = plugin.rejection_sampler.use_block_verification
-        inputs = (
-            logits, *self._batch.tensors, requests, cu_rows, self._batch.columns, block, *settings,
-            None, *draft, plugin.slots.temperature,
-        )  # fmt: skip
-        outputs = (
-            self._sampled, self._num_sampled, self._num_rejected,
-            None if self.logprobs is None else self.logprobs.row_tokens, plugin.faults.tensor,
-        )  # fmt: skip
-        launch("vllm", "verify", inputs, outputs, True)
+    def verify_in_place(self, used: int, requests: torch.Tensor | None = None) -> None:
+        """Verify the whole batch, or some of its requests, whose routes have these bits."""
+        description = self.logprobs.description() if self.logprobs and used & DESCRIBED else None
+        self._verify(self._plugin.slots.settings_for(used), requests, None, description)
 
     def warm_up(self) -> None:
         """Call each kernel that such a batch can need, so that none is compiled while serving."""
         slots, first = self._plugin.slots, np.arange(self._batch.inputs.num_reqs) == 0
         with warm_up():
-            for settings in (slots.unfiltered, slots.filtered):
-                self.verify(settings)
+            for used in (0, FILTERS):
+                self.verify_in_place(used)
                 for part in self._batch.parts(first, torch.float32):
-                    self.verify(settings, part=part)
+                    self._verify(slots.settings_for(used), part=part)
+            description = Logprobs(self._plugin, self._batch, is_scored=False).description()
+            self._verify(slots.settings_for(ADJUSTED), description=description)
 
     def serve_by_route(self, routes: np.ndarray, stock: Stock) -> None:
         batch, sampler, slots = self._batch, self._plugin.sampler, self._plugin.slots
-
-        def settings_for(chosen: np.ndarray) -> Any:
-            return slots.filtered if (routes[chosen] & FILTERS).any() else slots.unfiltered
-
         in_place, edited = routes & COPIED == 0, routes & EDITED > 0
-        if batch.share_of(in_place) < _LEAST_SHARE_IN_PLACE * batch.share_of(in_place | edited):
-            edited |= in_place  # The processors leave them as they are.
-        elif in_place.any():
+        if in_place.any():
             requests = upload(in_place.nonzero()[0], batch.logits.device)
-            self.verify(settings_for(in_place), requests)
+            self.verify_in_place(bits_of(routes[in_place]), requests)
         for part in batch.parts(edited, torch.float32):
             part.edit(sampler)
-            self.verify(settings_for(edited), part=part)
+            self._verify(slots.settings_for(bits_of(routes[edited])), part=part)
             del part  # before the next one is copied
         for part in batch.parts(routes & PROCESSED > 0, torch.float32):
             part.edit(sampler)
             part.scale_and_filter(sampler.sampling_states)
-            self.verify(slots.processed, part=part)
+            self._verify(slots.processed, part=part)
             assert self.logprobs is not None
             self.logprobs.add(part)
             del part
         if (for_stock := routes & STOCK > 0).any():
             self._serve_with_stock(for_stock, stock)
+
+    def _verify(
+        self,
+        settings: Any,
+        requests: torch.Tensor | None = None,
+        part: Part | None = None,
+        description: Description | None = None,
+    ) -> None:
+        plugin, slots, cache = self._plugin, self._plugin.slots, self._draft_cache
+        logits, cu_rows = self._batch.logits, None
+        if part is not None:
+            logits, requests, cu_rows = part.logits, part.requests, part.cu_rows
+        block, draft = False, (None, None, None)
+        if cache is not None:
+            owners = None if cache.row_mapping is None else cache.inverse_row_mapping
+            draft = cache.values, cache.row_mapping, owners
+            block = plugin.rejection_sampler.use_block_verification
+        lengths = slots.list_lengths if settings is slots.adjusted else None
+        asked, described = description or ((None,), ())
+        inputs = (
+            logits, *self._batch.tensors, requests, cu_rows, self._batch.columns, block, *settings,
+            None, *draft, slots.temperature, lengths, *asked,
+        )  # fmt: skip
+        outputs = (
+            self._sampled, self._num_sampled, self._num_rejected,
+            self.logprobs and self.logprobs.row_tokens, plugin.faults.tensor, *described,
+        )  # fmt: skip
+        launch("vllm", "verify", inputs, outputs, True)
 
     def _serve_with_stock(self, chosen: np.ndarray, stock: Stock) -> None:
         for part in self._batch.parts(chosen, self._batch.logits.dtype):

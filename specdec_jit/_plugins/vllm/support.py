@@ -17,6 +17,8 @@ _WRITTEN_FOR = "0.35"
 _GPU = "vllm.v1.worker.gpu."
 _SAMPLER = _GPU + "sample.sampler:Sampler"
 _STATES = _GPU + "sample.states:SamplingStates"
+_BIASES = _GPU + "sample.logit_bias:LogitBiasState"
+_PENALTIES = _GPU + "sample.penalties:PenaltiesState"
 _REJECTION_SAMPLER = _GPU + "spec_decode.rejection_sampler:RejectionSampler"
 _WATERMARK_SAMPLER = "vllm.v1.watermarking.gpu_sampler:GPUWatermarkSampler"
 
@@ -61,6 +63,11 @@ _STATE = {
     _WATERMARK_SAMPLER: _SAMPLER_STATE
     + " watermarker deduplicate_contexts deduplicate_contexts_max_history watermarking",
     _STATES: "max_num_reqs vocab_size temperature top_k top_p min_p seeds seeds_set num_logprobs",
+    _BIASES: """prompt_len_np num_allowed_token_ids allowed_token_ids num_logit_bias
+        logit_bias_token_ids logit_bias min_lens num_stop_token_ids restore_when_all_masked
+        stop_token_ids use_logit_bias""",
+    _PENALTIES: """req_states device repetition_penalty frequency_penalty presence_penalty
+        use_penalty prompt_bin_mask output_bin_counts _new_penalties_reqs""",
     _REJECTION_SAMPLER: """sampler watermark_key num_speculative_steps
         enable_adaptive_verification use_block_verification fly_window_size fly_entropy_threshold
         fly_entropy_top_k synthetic_conditional_rates""",
@@ -111,6 +118,12 @@ def _check_hooks(worker: Any) -> None:
     runner = worker.model_runner
     _check_state(runner.sampler, _SAMPLER, _WATERMARK_SAMPLER)
     _check_state(runner.sampler.sampling_states, _STATES)
+    # Our launch stands in for the first two processors, and applies their edits in this order.
+    processors = runner.sampler.logits_processors[:2]
+    if list(map(type, processors)) != [resolve_name(_BIASES), resolve_name(_PENALTIES)]:
+        raise differs("its first logits processors are not the biases and the penalties")
+    for processor in processors:
+        _check_state(processor, _BIASES, _PENALTIES)
     if runner.rejection_sampler is not None:
         _check_state(runner.rejection_sampler, _REJECTION_SAMPLER)
     for name, expected in _SIGNATURES.items():
@@ -122,7 +135,8 @@ def _check_hooks(worker: Any) -> None:
     if missing := set(_BATCH_FIELDS.split()) - fields:
         raise differs(f"InputBatch lacks {', '.join(sorted(missing))}")
     # Making the plugin reads all else that it needs, but these are first read later.
-    attrgetter("compile_or_warm_up_model", "model_runner.req_states.index_to_req_id")(worker)
+    attrgetter("compile_or_warm_up_model")(worker)
+    attrgetter("index_to_req_id", "prompt_len.np")(runner.req_states)
     if (cache := getattr(runner.speculator, "draft_logits", None)) is not None:
         attrgetter("values", "row_mapping")(cache)
 

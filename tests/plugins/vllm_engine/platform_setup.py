@@ -55,8 +55,16 @@ def interpret_triton():
     set_after("_patch_lang_tensor", "__index__", lambda self: int(self.handle.data.item()))
     set_after("_patch_lang_core", "range", lambda *limits, **_: map(LoopIndex, range(*limits)))
 
+    def as_numbers(handle):  # the interpreter would compare the bits of bfloat16 as integers
+        if handle.dtype != tl.bfloat16:
+            return handle
+        values = (handle.data.astype(np.uint32) << 16).view(np.float32)
+        return interpreter.TensorHandle(values, tl.float32)
+
     def giving_booleans(compare):
-        return lambda *args: interpreter.TensorHandle(compare(*args).data.astype(bool), tl.int1)
+        return lambda builder, *handles: interpreter.TensorHandle(
+            compare(builder, *map(as_numbers, handles)).data.astype(bool), tl.int1
+        )
 
     for name, method in list(vars(interpreter.InterpreterBuilder).items()):
         if name.startswith(("create_icmp", "create_fcmp")):

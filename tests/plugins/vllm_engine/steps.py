@@ -10,7 +10,7 @@ from vllm import SamplingParams
 from vllm.config.watermarking import WatermarkConfig
 from vllm.v1.watermarking import create_watermarker
 from vllm.v1.watermarking.gpu_sampler import GPUWatermarkSampler
-from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers
+from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers, post_update
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
@@ -62,6 +62,7 @@ class Request:
     # prompt, and its drafts are placeholders. With more, it is an earlier chunk.
     prompt_left: int = 0
     prompt: tuple = (THINK, 5, 6, 7, 8, 9)
+    resumed: int = 0  # how many of those tokens are earlier output, as after preemption
 
 
 class Step:
@@ -74,7 +75,7 @@ class Step:
             states.remove_request(name)
         states.free_indices[:] = torch.randperm(states.max_num_reqs).tolist()
         for n, request in enumerate(requests):
-            length = len(request.prompt)
+            length = len(request.prompt) - request.resumed
             states.add_request(f"request {n}", length, list(request.prompt), 0, 16)
             slot = states.req_id_to_index[f"request {n}"]
             runner.sampler.add_request(slot, SamplingParams(**request.settings))
@@ -143,6 +144,18 @@ class Step:
             sampler, more = self.runner.rejection_sampler, [self.runner.speculator.draft_logits]
         call = (type(sampler).__base__ if stock else type(sampler)).__call__
         return call(sampler, self.logits, self.batch, *more)
+
+    def advance(self, output):
+        """Add the tokens to the texts as the model runner does. The logits and drafts repeat."""
+        sampler, states = self.runner.sampler, self.runner.req_states
+        post_update(
+            *(self.batch.idx_mapping, states.num_computed_tokens.gpu, states.last_sampled_tokens),
+            *(sampler.penalties_state.output_bin_counts, output.sampled_token_ids),
+            *(output.num_sampled, output.num_rejected, None),
+            *(states.all_token_ids.gpu, states.total_len.gpu),
+        )
+        self.positions += output.num_sampled.cpu().numpy()
+        self.batch = self._input_batch()
 
     def edited_by_vllm(self):
         """The rows after vLLM's processors, temperature and filters, shaped like `target`."""

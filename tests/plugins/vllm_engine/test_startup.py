@@ -39,6 +39,10 @@ CHANGES = {
     "SamplingStates gained or lost typical_p": lambda runner, _: setattr(
         runner.sampler.sampling_states, "typical_p", None
     ),
+    "PenaltiesState gained or lost window": lambda runner, _: setattr(
+        runner.sampler.penalties_state, "window", 64
+    ),
+    "first logits processors": lambda runner, _: runner.sampler.logits_processors.reverse(),
     "num_token_ids": lambda runner, _: delattr(
         runner.sampler.logprob_token_ids_state, "num_token_ids"
     ),

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from platform_setup import DEVICE, HAS_GPU
 from steps import DRAFTS, END_THINK, Request, Step, make_worker, reported_logprobs, texts
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
 from helpers import DTYPES, NAN, follows
@@ -31,7 +32,7 @@ EDITS = [
     {"thinking_token_budget": 5},
     {"extra_args": {"even": True}},
 ]
-LOGPROBS = [{"logprobs": 0}, {"logprobs": 3}, {"logprob_token_ids": [9, 1000]}]
+LOGPROBS = [{"logprobs": 0}, {"logprobs": 3}, {"logprobs": 70}, {"logprob_token_ids": [9, 1000]}]
 
 
 class EvenIds(LogitsProcessor):
@@ -86,8 +87,18 @@ def assert_equal_to_stock(step, requests=None):
     for n in range(len(step.requests)) if requests is None else requests:
         assert texts(ours)[n] == texts(stock)[n]
         assert ours.num_rejected[n] == stock.num_rejected[n]
-        torch.testing.assert_close(*(own.get(n) for own in reported))
+        assert_same_logprobs(*(own.get(n) for own in reported))
     return ours
+
+
+def assert_same_logprobs(*reported):
+    """vLLM lists tied tokens in any order, so an id counts only if its value stands alone."""
+    for ids, values, _ in filter(None, reported):
+        assert all(len({*own[1:]}) == len(own) - 1 and min(own) >= 0 for own in ids.tolist())
+        is_tied = (values[:, :, None] == values[:, None, 1:]).sum(-1) > 1
+        is_tied |= values == values[:, -1:]
+        ids[:, 1:].masked_fill_(is_tied[:, 1:], -1)
+    torch.testing.assert_close(*reported)
 
 
 @settings(max_examples=30)
@@ -102,6 +113,49 @@ def test_greedy_requests_get_what_stock_gives(requests, mode, dtype, adaptive, s
     options = {"logprobs_mode": mode, "custom_logits_processors": [EvenIds()]}
     worker = attached(adaptive=adaptive, sampled=sampled, **options)
     assert_equal_to_stock(Step(worker, requests, dtype))
+    assert not worker.model_runner.sampler.specdec_jit.faults.tensor.any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
+def test_every_way_to_logprobs_mixes_in_a_batch(mode, dtype):
+    extras = [*LOGPROBS, {}, *(own | LOGPROBS[1] for own in EDITS[:5])]
+    assert_equal_to_stock(
+        Step(attached(logprobs_mode=mode), [Request(GREEDY | own, 1) for own in extras], dtype)
+    )
+
+
+@pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
+def test_edits_follow_the_text_whichever_sampler_extends_it(mode, launches):
+    everything = GREEDY | EDITS[0] | EDITS[1] | {"logprobs": 20}
+    requests = [
+        Request(everything | {"min_tokens": 6, "stop_token_ids": [3, 4]}),
+        Request(everything, 1, prompt=(5, 6, 6, 7, 7, 7), resumed=4),
+        Request(GREEDY | {"frequency_penalty": 1.0}, prompt_left=1),
+        Request(GREEDY),
+    ]
+    step, seen = Step(attached(logprobs_mode=mode), requests), []
+    for turn in range(6):
+        output = step.run(stock=True) if turn in (2, 3) else assert_equal_to_stock(step)
+        seen.append(texts(output))
+        step.advance(output)
+    assert launches == ["catch_up", "verify"] * 4
+    assert [len({str(own) for own in each}) > 1 for each in zip(*seen, strict=True)] == [1, 1, 1, 0]
+
+
+def test_a_grammar_that_allows_only_a_stop_token_overrides_the_minimum_length():
+    own = GREEDY | EDITS[3] | {"structured_outputs": StructuredOutputsParams(regex="a")}
+    only_a_stop = torch.eye(SIZE, device=DEVICE)[2].log().expand(1, DRAFTS + 1, SIZE)
+    step = Step(attached(), [Request(own, 0)], logits=only_a_stop)
+    assert texts(assert_equal_to_stock(step)) == [[2]]
+
+
+def test_a_prompt_may_hold_ids_outside_the_vocabulary():
+    worker, prompt = attached(), (5, 6, 7, 8, 9, 10)
+    step = Step(worker, [Request(GREEDY | EDITS[0], prompt=prompt)])
+    wanted = texts(step.run())
+    step = Step(worker, [Request(GREEDY | EDITS[0], prompt=(SIZE, *prompt))], logits=step.target)
+    assert texts(step.run())[0][0] == wanted[0][0]
     assert not worker.model_runner.sampler.specdec_jit.faults.tensor.any()
 
 
@@ -161,21 +215,25 @@ def test_a_seeded_request_does_not_depend_on_its_neighbours_or_on_raw_logprobs(
 
 
 @settings(max_examples=15)
-@given(requests=batches(SAMPLED[1:], [EDITS[:2]]), sampled=st.booleans(), adaptive=st.booleans())
+@given(requests=batches(SAMPLED[1:], [EDITS[:3]]), sampled=st.booleans(), adaptive=st.booleans())
 def test_processed_logprobs_describe_the_rows_that_were_sampled(requests, sampled, adaptive):
     for request in requests:
-        request.settings["logprobs"] = 0
+        request.settings["logprobs"] = 5
     step = Step(
         attached(logprobs_mode="processed_logprobs", sampled=sampled, adaptive=adaptive), requests
     )
     output, rows = step.run(), step.edited_by_vllm()
     unfiltered = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
-    assert texts(output) == by_the_library(step, rows, "token", **unfiltered)
-    for n, (_, values, _) in reported_logprobs(output, requests).items():
+    of_the_copy = by_the_library(step, rows, "token", **unfiltered)
+    for n, request in enumerate(requests):
+        assert "allowed_token_ids" not in request.settings or texts(output)[n] == of_the_copy[n]
+    for n, (ids, values, ranks) in reported_logprobs(output, requests).items():
         text = texts(output)[n]
-        torch.testing.assert_close(
-            values[:, 0], rows[n].log_softmax(-1)[range(len(text)), text].cpu()
-        )
+        wanted = rows[n, : len(text)].log_softmax(-1).cpu()
+        assert ids[:, 0].tolist() == text and values[:, 0].isfinite().all()
+        torch.testing.assert_close(values, wanted.gather(1, ids))
+        torch.testing.assert_close(values[:, 1:], wanted.topk(5).values)
+        assert torch.equal(ranks, (wanted >= wanted.gather(1, ids[:, :1])).sum(1))
 
 
 def test_with_fixed_drafts_a_seeded_text_does_not_depend_on_speculation():
@@ -222,10 +280,10 @@ def launches(monkeypatch):
 
 def test_only_the_requests_that_need_it_are_copied(launches, monkeypatch):
     custom = EvenIds()
-    requests = [Request(GREEDY | own) for own in ({}, EDITS[-1], {}, EDITS[0], EDITS[5], {})]
+    requests = [Request(GREEDY | own) for own in ({}, EDITS[-1], EDITS[0], EDITS[2], EDITS[5], {})]
     step = Step(attached(custom_logits_processors=[custom]), requests)
     assert END_THINK in texts(assert_equal_to_stock(step))[4]
-    assert launches == ["verify", "copy_requests", "verify"]
+    assert launches == ["catch_up", "verify", "copy_requests", "verify"]
     assert custom.shown[0] == step.slots[[1, 3, 4]].tolist()
 
     monkeypatch.setattr(part, "get_max_chunk_logits", lambda size: 2 * (DRAFTS + 1))
@@ -248,9 +306,10 @@ def test_the_warm_up_is_not_reported(messages):
 
 def test_a_slot_forgets_its_last_request(launches):
     worker = attached(slots=2)
-    Step(worker, [Request(EDITS[0] | LOGPROBS[1])] * 2)
+    Step(worker, [Request(EDITS[0] | EDITS[3] | LOGPROBS[1] | {"logit_bias": {77: 9, 78: 99}})] * 2)
     assert Step(worker, [Request(SAMPLED[1])] * 2).run().logprobs_tensors is None
     assert launches == ["verify"]
+    assert_equal_to_stock(Step(worker, [Request(GREEDY), Request(GREEDY | {"logit_bias": {3: 1}})]))
 
 
 @pytest.mark.gpu
@@ -264,12 +323,12 @@ def test_a_step_is_one_launch_and_never_waits(drafts):
         torch.cuda.synchronize()
     assert sum(e.device_type == torch.autograd.DeviceType.CUDA for e in profile.events()) == 1
 
-    mixed = Step(
-        worker, [Request(SAMPLED[1] | own, drafts) for own in ({}, {}, EDITS[0], LOGPROBS[1])]
-    )
+    extras = {}, EDITS[0], EDITS[2], LOGPROBS[1], LOGPROBS[3]
+    mixed = Step(worker, [Request(SAMPLED[1] | own, drafts) for own in extras])
     mixed.run()
     torch.cuda.set_sync_debug_mode("error")
     try:
+        worker.model_runner.sampler.specdec_jit.slots.penalties.start(int(mixed.slots[1]))
         mixed.run()
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -315,7 +374,8 @@ def test_a_sharded_draft_cache_is_read_by_its_own_rows():
 
 def test_padding_that_the_drafter_lacks_does_not_count():
     worker = attached(sampled=True)
-    step = Step(worker, [Request(GREEDY), Request(GREEDY | EDITS[0])])
+    extras = {}, EDITS[0] | EDITS[1] | LOGPROBS[1], EDITS[4]
+    step = Step(worker, [Request(GREEDY | own) for own in extras])
     cache = worker.model_runner.speculator.draft_logits
     cache.values, step.logits[:, -1] = cache.values[..., :-4], 50
     assert max(map(max, texts(assert_equal_to_stock(step)))) < SIZE - 4

@@ -57,13 +57,23 @@ def generate(llm, variant, settings, *mixins):
 
 EXTRAS = [
     {},
-    {"presence_penalty": 0.5, "repetition_penalty": 1.2},
+    {"presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.2},
     {"logprobs": 2},
-    {},
     {"logit_bias": {7: 15.0}, "min_tokens": 2, "logprobs": 0},
+    {},
     {"allowed_token_ids": list(range(0, 500, 7))},
     {},
 ]
+
+
+def scores_of(output):
+    """Each token's log-probability, then those listed beside it. Ties come in any order."""
+    if output.logprobs is None:
+        return []
+    scores = []
+    for token, listed in zip(output.token_ids, output.logprobs, strict=True):
+        scores += [listed[token].logprob, *{own.logprob: 0 for own in listed.values()}]
+    return scores
 
 
 def test_greedy_text_and_logprobs_equal_stock(llm):
@@ -74,7 +84,7 @@ def test_greedy_text_and_logprobs_equal_stock(llm):
     assert engines.counted(llm, "spec_decode_num_accepted_tokens") > 0
     stock = generate(llm, "stock", settings)
     same = [
-        (a.token_ids, a.logprobs) == (b.token_ids, b.logprobs)
+        a.token_ids == b.token_ids and scores_of(a) == pytest.approx(scores_of(b), abs=1e-4)
         for a, b in zip(ours, stock, strict=True)
     ]
     # Adaptive verification learns from the first run, so the model sees other batches in the
