@@ -70,4 +70,4 @@ def test_other_generations_compile(nvcc, tmp_path, arch):
     builder = Prebuilder(SOURCES, Target(arch), Cache(tmp_path))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         built = list(pool.map(builder.build, [*MODULES.values(), *general, *tiles]))
-    assert len(tiles) == 6 and all(path.stat().st_size for path in built)
+    assert len(tiles) == 12 and all(path.stat().st_size for path in built)

@@ -22,9 +22,10 @@ using OwnTraits = Traits<SPECDEC_VARIANT / kPackings>;
 using OwnTile = TileFor<Packing(SPECDEC_VARIANT % kPackings)>;
 
 // More warps keep memory busier, so these are the fewest with which no kernel for chains spills. A
-// processor holds four blocks of nine warps at 56 registers, three at up to 72, and then two.
+// processor holds four blocks of nine warps at 56 registers, three at up to 72, and two at 96.
 SPECDEC_ANYWHERE constexpr int registers() {
-  if (OwnTraits::kEdits) return 96;
+  if (OwnTraits::kEdits)
+    return OwnTraits::kTakesQ && !OwnTile::kIsAligned && !OwnTraits::kAnyRule ? 128 : 96;
   if (OwnTile::kAnyRow) return OwnTraits::kFilters || OwnTraits::kTakesQ ? 96 : 56;
   if (OwnTraits::kFilters) {
     const bool is_widest = !OwnTile::kTwoFit && OwnTraits::kRule == Rule::kBlock;
