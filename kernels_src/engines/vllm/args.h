@@ -167,6 +167,7 @@ SPECDEC_INLINE void complete_description(const VllmArgs& args, const Emitted& em
     int unused = end + i;
     for (bool is_taken = true; is_taken; unused += is_taken * top) {
       is_taken = false;
+      SPECDEC_NO_UNROLL
       for (int listed = 0; listed < end; ++listed) is_taken |= ids.get(0, listed) == unused;
     }
     ids.set(0, end + i, unused);
