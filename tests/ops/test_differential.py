@@ -10,7 +10,7 @@ import torch
 
 import oracle
 from configurations import Guards, configuration
-from helpers import INF, fields, schedule
+from helpers import INF, fields, masked, schedule, setting_of
 from logprobs import differing_fields, expected_at
 from specdec_jit import Status
 
@@ -76,11 +76,6 @@ def rounding_explains(c, got, differing):
     return not differing
 
 
-def setting_of(c, request, name, default):
-    value = c.arguments.get(name, default)
-    return value[request].item() if torch.is_tensor(value) else value
-
-
 def row_of(c, request, node, is_raw=False):
     def pick(tensor):
         return tensor[request] if c.op == "sample" else tensor[request, node]
@@ -88,17 +83,19 @@ def row_of(c, request, node, is_raw=False):
     arguments = c.arguments if is_raw else c.unedited
     row = pick(arguments["logits" if c.op == "sample" else "target_logits"]).double()
     if (mask := c.arguments.get("token_bitmask")) is not None:
-        allowed = (pick(mask)[:, None] >> torch.arange(32) & 1).flatten()[: len(row)]
-        row = row.masked_fill(allowed == 0, -INF)
+        row = masked(row, pick(mask))
     return row
 
 
 def law_of(c, request, node, heat=1, slack=0.0):
-    top_p, min_p = setting_of(c, request, "top_p", 1), setting_of(c, request, "min_p", 0)
+    top_p, min_p = (
+        setting_of(c.arguments, request, "top_p", 1),
+        setting_of(c.arguments, request, "min_p", 0),
+    )
     return oracle.law(
         row_of(c, request, node),
-        setting_of(c, request, "temperature", 1) * heat,
-        setting_of(c, request, "top_k", 0),
+        setting_of(c.arguments, request, "temperature", 1) * heat,
+        setting_of(c.arguments, request, "top_k", 0),
         top_p + slack,
         min_p * (1 - slack),
         c.arguments.get("convention", "transformers"),
@@ -114,7 +111,7 @@ def check_request(c, request, own):
     if c.op != "sample":
         accepted = own["num_accepted"]
         assert len(tokens) == own.get("num_emitted", accepted + 1), where
-        assert len(tokens) <= setting_of(c, request, "max_tokens", INF), where
+        assert len(tokens) <= setting_of(c.arguments, request, "max_tokens", INF), where
         for depth in range(accepted):
             if c.op == "verify_tree":
                 assert c.arguments["parents"][request, path[depth + 1]] == path[depth], where
@@ -139,7 +136,9 @@ def check_request(c, request, own):
         if "ranks" in own:
             check_description(c, request, own, depth, path[depth])
         elif "logprobs" in own:
-            exact = (row / (setting_of(c, request, "temperature", 1) or 1)).log_softmax(0)[token]
+            exact = (row / (setting_of(c.arguments, request, "temperature", 1) or 1)).log_softmax(
+                0
+            )[token]
             assert own["logprobs"][depth] == pytest.approx(exact.item(), abs=1e-4, rel=1e-5), where
 
 
@@ -169,7 +168,7 @@ def rank_of(token, law):
 
 def check_softmax(c, result):
     for request, (row, own) in enumerate(zip(c.arguments["logits"], result, strict=True)):
-        temperature = setting_of(c, request, "temperature", 1)
+        temperature = setting_of(c.arguments, request, "temperature", 1)
         if row.max().isfinite() and 0 <= temperature < INF:
             rounding = max(torch.finfo(own.dtype).eps, 2e-5)
             wanted = oracle.law(row, temperature)

@@ -68,6 +68,16 @@ def chains(batch, drafts, size, dtype=torch.float32, sampled=True):
     }
 
 
+def setting_of(arguments, request, name, default):
+    value = arguments.get(name, default)
+    return value[request].item() if torch.is_tensor(value) else value
+
+
+def masked(logits, bitmask):
+    allowed = (bitmask[..., None] >> torch.arange(32) & 1).flatten(-2)[..., : logits.shape[-1]]
+    return logits.masked_fill(allowed == 0, -INF)
+
+
 def history_of(prompts, outputs, size):
     history = TokenHistory(len(prompts), size, getattr(prompts, "device", None))
     for slot, texts in enumerate(zip(prompts, outputs, strict=True)):

@@ -5,7 +5,7 @@ import torch
 
 import oracle
 from edits import on_a_copy
-from helpers import INF, NAN, each_tensor, fields
+from helpers import INF, NAN, each_tensor, fields, masked, setting_of
 
 FILTERS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 
@@ -18,8 +18,7 @@ def check_described(arguments, result):
         is_edited = "prompts" in arguments and wanted.of != "raw"
         logits = (on_a_copy(arguments) if is_edited else arguments)["target_logits"].double()
         if (mask := arguments.get("token_bitmask")) is not None:
-            allowed = (mask[..., None] >> torch.arange(32) & 1).flatten(2)[..., : logits.shape[2]]
-            logits = logits.masked_fill(allowed == 0, -INF)
+            logits = masked(logits, mask)
         for request, tokens in enumerate(got["tokens"]):
             nodes = got["nodes"][request] if "nodes" in got else range(len(tokens))
             for column, (token, node) in enumerate(zip(tokens, nodes, strict=True)):
@@ -41,17 +40,13 @@ def differing_fields(got, expected):
 
 
 def expected_at(row, token, arguments, request):
-    def setting(name, default):
-        value = arguments.get(name, default)
-        return value[request].item() if torch.is_tensor(value) else value
-
     wanted = arguments["logprobs"]
     if token < 0 or not row.max().isfinite():
         value = 0.0 if token < 0 else NAN
         lists = {"top_ids": [-1] * wanted.top, "top_logprobs": [-INF] * wanted.top}
         return {"logprobs": value, "ranks": 0, "entropy": value} | lists
-    temperature = 0 if wanted.of == "raw" else setting("temperature", 1.0)
-    filters = {name: setting(name, off) for name, off in FILTERS.items()}
+    temperature = 0 if wanted.of == "raw" else setting_of(arguments, request, "temperature", 1.0)
+    filters = {name: setting_of(arguments, request, name, off) for name, off in FILTERS.items()}
     filters["top_k"] = max(filters["top_k"], 0) if filters["top_k"] < len(row) else 0
     if wanted.of != "sampled" or temperature == 0 or filters == FILTERS:
         return oracle.described(row, token, wanted.top, temperature or 1.0)
