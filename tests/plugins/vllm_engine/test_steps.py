@@ -11,6 +11,7 @@ from steps import DRAFTS, END_THINK, Request, Step, make_worker, reported_logpro
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 
+import oracle
 from helpers import DTYPES, NAN, follows
 from specdec_jit import Sampling, _kernels, _launch, verify_chain
 from specdec_jit._plugins.vllm import faults, hooks, part
@@ -214,6 +215,17 @@ def test_a_seeded_request_does_not_depend_on_its_neighbours_or_on_raw_logprobs(
     assert texts(alone.run()) == together[:1]
 
 
+def edited_by_the_oracle(step):
+    """The rows after penalties and biases alone."""
+    rows = step.target.float().cpu()
+    for own, drafts, request in zip(rows, step.tokens.tolist(), step.requests, strict=True):
+        biases = request.settings.get("logit_bias", {})
+        edits = request.settings | {"bias_ids": biases.keys(), "bias_values": biases.values()}
+        for depth, row in enumerate(own):
+            row[:] = oracle.edited(row, drafts[:depth], request.prompt, (), "vllm", **edits)
+    return rows.to(DEVICE)
+
+
 @settings(max_examples=15)
 @given(requests=batches(SAMPLED[1:], [EDITS[:3]]), sampled=st.booleans(), adaptive=st.booleans())
 def test_processed_logprobs_describe_the_rows_that_were_sampled(requests, sampled, adaptive):
@@ -225,8 +237,10 @@ def test_processed_logprobs_describe_the_rows_that_were_sampled(requests, sample
     output, rows = step.run(), step.edited_by_vllm()
     unfiltered = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
     of_the_copy = by_the_library(step, rows, "token", **unfiltered)
+    in_place = by_the_library(step, edited_by_the_oracle(step), "token")
     for n, request in enumerate(requests):
-        assert "allowed_token_ids" not in request.settings or texts(output)[n] == of_the_copy[n]
+        is_copied = "allowed_token_ids" in request.settings
+        assert texts(output)[n] == (of_the_copy if is_copied else in_place)[n]
     for n, (ids, values, ranks) in reported_logprobs(output, requests).items():
         text = texts(output)[n]
         wanted = rows[n, : len(text)].log_softmax(-1).cpu()

@@ -67,12 +67,19 @@ EXTRAS = [
 
 
 def scores_of(output):
-    """Each token's log-probability, then those listed beside it. Ties come in any order."""
+    """Each token's rank and the listed values. Ids count where they have no ties, whose order is
+    open. The last of a list may be tied with a token that it leaves out."""
     if output.logprobs is None:
         return []
     scores = []
     for token, listed in zip(output.token_ids, output.logprobs, strict=True):
-        scores += [listed[token].logprob, *{own.logprob: 0 for own in listed.values()}]
+        values = [own.logprob for own in listed.values()]
+        scores += [listed[token].rank, *dict.fromkeys(values)]
+        scores += [
+            i
+            for i, value in zip(listed, values, strict=True)
+            if values.count(value) == 1 and value > min(values)
+        ]
     return scores
 
 
