@@ -8,14 +8,15 @@ from ._checks import choice, expect_int, flag
 from ._result import VerifyResult
 
 KINDS = ("raw", "scaled", "sampled")  # in the order of `LogprobsOf` in ops/logprobs/args.h
-MOST_LISTED = 64  # `Survey::kMostListed` in rules/pass.h
+MOST_LISTED = 64
+_TILE, _STRIPES = 1024, 128  # as in core/row.h
 
 
 @dataclass(frozen=True)
 class Logprobs:
     """Pass it as `logprobs=` for a result with `logprobs`, `ranks`, `top_ids` and `top_logprobs`.
 
-    It costs one more launch, which reads only the rows that gave a token.
+    It costs one more launch, which reads a part of each row that gave a token.
 
     Attributes:
         top: how many of each row's likeliest tokens to list, from 0 to 64.
@@ -47,6 +48,14 @@ def new_fields(logprobs: Logprobs, tokens: torch.Tensor) -> dict[str, torch.Tens
     if logprobs.entropy:
         fields["entropy"] = torch.empty_like(tokens, dtype=torch.float32)
     return fields
+
+
+def new_notes(logits: torch.Tensor, requests: int, nodes: int) -> torch.Tensor | None:
+    """Scratch memory for `Batch::notes` in rules/request.h: 16 bytes for each stripe of a row."""
+    if not logits.is_cuda:
+        return None
+    stripes = min((logits.shape[-1] + _TILE - 1) // _TILE, _STRIPES)
+    return logits.new_empty(requests, nodes, 4 * stripes, dtype=torch.float32)
 
 
 def values_for(logprobs: Logprobs, out: VerifyResult) -> tuple[tuple[int, int], tuple[object, ...]]:

@@ -38,6 +38,11 @@ struct History {
     return {tiles + slot * tile_count, tile_count};
   }
 
+  // Of any slot in such a table, which may be null.
+  SPECDEC_INLINE bool is_spoiled(int64_t slot) const {
+    return tiles && of_slot(slot).tiles->is_spoiled;
+  }
+
   SPECDEC_INLINE int length(int tile) const { return tile < tile_count ? tiles[tile].length : 0; }
 
   SPECDEC_INLINE Seen find(int token) const {

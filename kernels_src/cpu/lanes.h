@@ -15,6 +15,8 @@ struct OneLane {
     return -1;
   }
 
+  static bool any(bool own) { return own; }
+
   template <class Action>
   static void each(int count, Action action) {
     for (int i = 0; i < count; ++i) action(i);

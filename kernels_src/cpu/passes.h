@@ -1,20 +1,19 @@
 // The row passes on the CPU, a tile at a time.
 #pragma once
 
-#include <vector>
-
 #include "cpu/lanes.h"
 #include "cpu/summary.h"
 #include "rules/walk.h"
 
 namespace specdec::cpu {
 
-// The `Passes` of rules/distributions.h, rules/filters and ops/logprobs/describe.h.
+// The `Passes` of rules/distributions.h and of rules/filters.
 class Passes {
  public:
   using Lanes = OneLane;
   static constexpr bool kTakesQ = true, kTakesFixed = true, kTakesTrees = true, kTakesChains = true,
-                        kFilters = true, kEdits = true, kAnyRule = true, kMapsVocabulary = true;
+                        kFilters = true, kEdits = true, kAnyRule = true, kMapsVocabulary = true,
+                        kTakesNotes = false;
   static constexpr Rule kRule = Rule::kToken;
 
   Edits& edits() { return edits_; }
@@ -39,41 +38,37 @@ class Passes {
           const uint32_t depth = pass.range.depth(pass.range.key_of(keys, token, logit, cutoff));
           if (depth > pass.range.span) return;
           Amount& bin = bins_[depth >> pass.range.shift];
-          bin = bin + Amount{Amount::mass_of(weight(logit, pass.p.max, pass.p.scale)), 1, 0};
+          bin.mass += Amount::mass_of(weight(logit, pass.p.max, pass.p.scale)), ++bin.count;
+          bin.is_fine |= bit_cast<uint32_t>(logit) & 0xffff;
         });
       });
     }
-    for (int bin = 1; bin < KeyRange::kBins; ++bin) bins_[bin] = bins_[bin] + bins_[bin - 1];
+    for (int bin = 1; bin < KeyRange::kBins; ++bin)
+      bins_[bin].mass += bins_[bin - 1].mass, bins_[bin].count += bins_[bin - 1].count;
   }
 
-  int likeliest(const Pass& pass, const Survey& survey) {
+  Tally survey(const Pass& pass, const Survey& wanted) {
     const int size = pass.p.row.size;
-    int counted = 0;
-    listed_.clear();
+    Tally tally{};
     for (int stripe = 0; stripe < stripe_count(size); ++stripe) {
       if (is_cut_off(pass, stripe)) continue;
       each_tile(stripe, size, [&](Tile& tile) {
         load(pass.p, {}, tile);
         each_from(pass.cutoff.logit, tile, size, [&](int token, float logit) {
-          if (!pass.cutoff.keeps(token, logit)) return;
-          counted += logit >= survey.least_counted;
-          if (logit >= survey.least_listed) listed_.push_back({token, logit});
+          tally.counted += wanted.counted.keeps(token, logit);
+          if (wanted.listed.keeps(token, logit) && tally.listed++ < Shortlist::kCapacity)
+            shortlist_.best[tally.listed - 1] = {token, logit};
         });
       });
     }
-    listed_.resize(greater<size_t>(listed_.size(), survey.listed), {kNone, -INFINITY});
-    std::partial_sort(listed_.begin(), listed_.begin() + survey.listed, listed_.end(),
-                      [](Candidate a, Candidate b) {
-                        return a.logit != b.logit ? a.logit > b.logit : a.token < b.token;
-                      });
-    listed_.resize(survey.listed);
-    return counted;
+    std::sort(shortlist_.best, shortlist_.best + lesser(tally.listed, Shortlist::kCapacity),
+              [](Candidate a, Candidate b) {
+                return a.logit != b.logit ? a.logit > b.logit : a.token < b.token;
+              });
+    return tally;
   }
 
-  template <class Action>
-  void each_likeliest(Action action) const {
-    for (size_t i = 0; i < listed_.size(); ++i) action(int(i), listed_[i]);
-  }
+  Shortlist& shortlist() { return shortlist_; }
 
   Amount down_to(int bin) const { return bins_[bin]; }
 
@@ -168,7 +163,7 @@ class Passes {
   }
 
   Edits edits_{};
-  std::vector<Candidate> listed_;
+  Shortlist shortlist_;
   Summary p_;  // of the last kRowStats
   int stripe_count_ = 0;
   StripeStats stripes_[kStripes] = {};

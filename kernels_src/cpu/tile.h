@@ -67,7 +67,11 @@ static void load(const ScaledRow& scaled, const Siblings& without, Tile& tile) {
   }
   if (scaled.edits) {
     std::fill(tile.values + tile.count, tile.values + kTileSize, -INFINITY);
-    scaled.edits->apply<OneLane>(scaled.node, tile.first / kTileSize, tile.values);
+    const History& history = scaled.edits->history();
+    const int index = tile.first / kTileSize;
+    scaled.edits->apply<OneLane>(scaled.node, index, tile.values, [&](auto action) {
+      OneLane::each(history.length(index), [&](int i) { action(history.tiles[index].list[i]); });
+    });
   }
   without.each([&](int, int token) {
     if (uint32_t(token - tile.first) < uint32_t(tile.count))

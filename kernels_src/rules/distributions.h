@@ -16,6 +16,7 @@ namespace specdec {
 //   kMapsVocabulary            whether q may number its tokens differently
 //   kFilters                   whether they may use top-k, top-p and min-p
 //   kEdits, edits()            whether they may have edits, and then the request's
+//   kTakesNotes                whether it fills in `Batch::notes`
 //   kAnyRule                   whether they may have a rule other than kRule
 template <class Passes>
 class Distributions {
@@ -61,6 +62,9 @@ class Distributions {
       q_bits = pass.q.load(tree_.nodes[child].token);
       coin = noise(Purpose::kAccept, child).coin();
     }
+    const int draft = pass.with_q ? tree_.nodes[child].token : kNone;
+    // An edit waits for memory itself, so it is made during the pass.
+    const float edited = Passes::kEdits ? pass.p.decode(draft, p_bits) : 0.f;
     const auto [p, q] = passes_.finish(pass);
     last_opened_ = node;
     if (!is_finite(p.max)) return Lanes::store(tree_.nodes[node].opened, {kBadTarget, 0});
@@ -68,7 +72,7 @@ class Distributions {
     OpenedNode opened{
         0, p.token, p.max, p.mass, q.max, q.mass, 0, 0, coin, p.mass, Cutoff::at(-INFINITY)};
     const int token = pass.with_q ? tree_.nodes[child].token : p.token;
-    const float p_logit = pass.p.decode(pass.with_q ? token : kNone, p_bits);
+    const float p_logit = Passes::kEdits ? edited : pass.p.row.decode(p_bits);
     if (pass.with_q) {
       if (!is_finite(q.max)) opened.status = kBadDraft;
       opened.first_p = p_of(opened, token, p_logit);
@@ -197,7 +201,15 @@ class Distributions {
       pass.noise =
           Noise::of(request_.key, request_.offset + tree_.depth_of(node), Purpose::kSample, 0);
     }
+    if (Passes::kTakesNotes && batch_.notes.data) ask_for_notes(node, pass);
     return pass;
+  }
+
+  SPECDEC_INLINE void ask_for_notes(int node, Pass& pass) const {
+    const bool is_scaled = !pass.argmax && request_.scale != kLog2E;
+    pass.notes = batch_.notes.at(request_.index, node);
+    pass.has_raw_notes = batch_.notes_are_raw && (pass.p.edits || is_scaled);
+    if (pass.argmax && !pass.has_raw_notes) pass.p.scale = kLog2E;
   }
 
   SPECDEC_INLINE Pass residual_of(int node, const OpenedNode& opened, float w, float tau) const {

@@ -31,20 +31,20 @@ class Edits {
   Edits() = default;
 
   // `size` is the vocabulary's. A bad entry in the slot's tables makes `values` invalid, and a
-  // request with invalid values has no edits.
+  // request with invalid values has no edits. The caller has asked whether the history is spoiled,
+  // so that a GPU waits for that and for the values at once.
   template <class Lanes>
   SPECDEC_INLINE static Edits read(const EditTables& tables, int64_t slot, Convention convention,
-                                   int size, const Node* nodes, bool is_chain,
+                                   int size, const Node* nodes, bool is_chain, bool is_spoiled,
                                    SettingValues& values) {
     Edits e{};
     e.nodes_ = nodes, e.is_chain_ = is_chain, e.convention_ = convention;
     e.repetition_ = values.real[kRepetitionPenalty], e.inverse_ = exact_reciprocal(e.repetition_);
     e.presence_ = values.real[kPresencePenalty], e.frequency_ = values.real[kFrequencyPenalty];
     e.min_tokens_ = int(lesser<int64_t>(values.integer[kMinTokens], kMaxNodes));
-    if (e.repetition_ != 1.f || e.presence_ != 0.f || e.frequency_ != 0.f) {
-      e.history_ = tables.history.of_slot(slot);
-      values.are_valid &= !e.history_.tiles->is_spoiled;
-    }
+    const bool is_penalised = (e.repetition_ != 1.f) | (e.presence_ != 0.f) | (e.frequency_ != 0.f);
+    if (is_penalised) e.history_ = tables.history.of_slot(slot);
+    values.are_valid &= !(is_penalised & is_spoiled);
     e.stops_ = {tables.stops.ids.of_row(slot), e.min_tokens_ > 0 ? tables.stops.count : 0};
     e.biased_.ids = tables.biased.ids.of_row(slot), e.biases_ = tables.biases.of_row(slot);
     e.biased_.count = Lanes::largest(tables.biased.count, [&](int i) {
@@ -69,15 +69,16 @@ class Edits {
     return logit;
   }
 
-  // Edits a whole tile, whose logits are in the order of their tokens, with the same results.
-  template <class Lanes>
-  SPECDEC_INLINE void apply(int node, int tile, float* logits) const {
+  // Edits a whole tile, with the same results. `logits[place]` is a reference to a float, and
+  // `each_seen(action)` shares the tile's entries in the history out among the lanes.
+  template <class Lanes, class Logits, class EachSeen>
+  SPECDEC_INLINE void apply(int node, int tile, Logits logits, EachSeen each_seen) const {
     const auto each_listed = [&](const TokenLists& list, auto action) {
       const auto place = [&](int i) { return place_in(tile, list.ids.get(0, i)); };
       Lanes::each_in_order(list.count, place, action);
     };
     in_order([&] { each_listed(biased_, [&](int i, int place) { logits[place] += bias(i); }); },
-             [&] { penalise<Lanes>(node, tile, logits); });
+             [&] { penalise<Lanes>(node, tile, logits, each_seen); });
     if (is_too_short(node)) each_listed(stops_, [&](int, int place) { logits[place] = -INFINITY; });
   }
 
@@ -116,24 +117,27 @@ class Edits {
     return fmaf(fmaf(-product, repetition_, logit), inverse_, product);
   }
 
-  template <class Lanes>
-  SPECDEC_INLINE void penalise(int node, int tile, float* logits) const {
-    const auto place_of = [&](int n) { return place_in(tile, nodes_[n].token); };
-    const bool has_drafts =
-        Lanes::first(1, node + 1, [&](int n) { return place_of(n) != kNone; }) != kNone;
-    Lanes::each(history_.length(tile), [&](int i) {
-      const Seen seen = history_.tiles[tile].list[i];
-      const int drafted = has_drafts ? on_path(node, tile * kTileSize + seen.place()).count : 0;
+  template <class Lanes, class Logits, class EachSeen>
+  SPECDEC_INLINE void penalise(int node, int tile, Logits logits, EachSeen each_seen) const {
+    // Of the nodes on the path that hold one of the tile's tokens, the deepest stands for all.
+    const auto next_draft = [&](int after) {
+      return Lanes::first(after + 1, node + 1, [&](int n) {
+        const int token = nodes_[n].token;
+        return place_in(tile, token) != kNone && on_path(node, token).deepest == n;
+      });
+    };
+    int draft = next_draft(0);
+    each_seen([&](Seen seen) {
+      const int drafted = draft == kNone ? 0 : on_path(node, tile * kTileSize + seen.place()).count;
       logits[seen.place()] = penalised(logits[seen.place()], seen, drafted);
     });
-    if (!has_drafts) return;
-    // A token that only the path has is edited once, for the deepest node that holds it.
-    Lanes::each(node, [&](int i) {
-      const int token = nodes_[i + 1].token, place = place_of(i + 1);
-      if (place == kNone || history_.find(token).bits) return;
-      const Holders holders = on_path(node, token);
-      if (holders.deepest == i + 1) logits[place] = penalised(logits[place], {0}, holders.count);
-    });
+    for (; draft != kNone; draft = next_draft(draft)) {
+      const int token = nodes_[draft].token, place = place_in(tile, token);
+      bool is_edited = false;
+      each_seen([&](Seen seen) { is_edited |= seen.place() == place; });
+      if (!Lanes::any(is_edited))
+        Lanes::store(logits[place], penalised(logits[place], {0}, on_path(node, token).count));
+    }
   }
 
   SPECDEC_INLINE int parent_of(int node) const {

@@ -54,7 +54,7 @@ struct ScaledRow {
 struct alignas(16) Amount {
   uint64_t mass;
   uint32_t count;
-  uint32_t unused;
+  uint32_t is_fine;  // only of one bin that spans several keys: some logit in it is no bfloat16
 
   SPECDEC_INLINE static uint64_t mass_of(float weight) { return uint64_t(weight * 0x1p40f); }
   SPECDEC_INLINE float weight() const { return float(mass) * 0x1p-40f; }
@@ -76,6 +76,9 @@ struct Keys {
   SPECDEC_INLINE int of(float value) const {
     return flip_negative(bit_cast<int>(value + 0.f)) >> dropped;
   }
+
+  // The keys between those of two adjacent bfloat16 values differ only in these bits.
+  SPECDEC_INLINE int fine_bits() const { return 16 - dropped; }
 
   SPECDEC_INLINE float value(int key) const {
     const uint32_t low = key < 0 ? (1u << dropped) - 1 : 0;
@@ -108,13 +111,21 @@ struct Candidate {
   float logit;
 };
 
-// What a `kTop` pass is to find among the tokens that its cutoff keeps.
+// What a `kTop` pass is to find: the tokens that one cutoff keeps, and the number that another
+// does.
 struct Survey {
-  static constexpr int kMostListed = 64;
+  Cutoff listed, counted;
+};
 
-  int listed;           // how many of the likeliest
-  float least_listed;   // none of which has a lower logit than this
-  float least_counted;  // and the number of tokens from this logit up
+struct Tally {
+  int listed, counted;
+};
+
+// The listed tokens of a survey, unless they are too many.
+struct Shortlist {
+  static constexpr int kCapacity = 512;
+
+  Candidate best[kCapacity];  // by falling logit, and then by rising id
 };
 
 struct Pass {
@@ -134,6 +145,10 @@ struct Pass {
   bool draws;        // a token, in proportion to the residual or, in kRowStats without q, to p
   bool argmax;       // the token of kRowStats is the first with the largest logit
   Siblings without;  // tokens that count as impossible in both rows
+
+  // In kRowStats, see `Batch::notes`. They describe p as the pass reads it, unless they are raw.
+  float* notes;
+  bool has_raw_notes;
 
   // Except in kRowStats:
   Cutoff cutoff;          // the tokens of p that it drops count as impossible

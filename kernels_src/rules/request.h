@@ -22,6 +22,11 @@ struct Batch {
   DraftVocabularyMap vocabulary_map;
   float typical_threshold, typical_alpha;
   Ids ranks;  // under Rule::kLongest, the end node of the lowest rank wins a tie
+
+  // On a GPU, a call with `Logprobs` may note the statistics of each row's stripes here, by request
+  // and node, so that its second launch needs to read few of those.
+  Output<float> notes;
+  bool notes_are_raw;
 };
 
 // Where a request's inputs are.

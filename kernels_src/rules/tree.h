@@ -31,6 +31,11 @@ struct Cutoff {
     return (own > logit) | ((own == logit) & (token <= last_tie));
   }
 
+  // Keeps only the tokens that both do.
+  SPECDEC_INLINE Cutoff and_also(Cutoff other) const {
+    return keeps(other.last_tie, other.logit) ? other : *this;
+  }
+
   SPECDEC_INLINE float apply(int token, float own) const {
     return keeps(token, own) ? own : -INFINITY;
   }
@@ -101,6 +106,7 @@ struct Siblings {
 
 // `Lanes` is whatever runs the walk: one CPU thread, or a warp whose lanes all hold the same state.
 //   first(begin, end, test)  the lowest index that passes, or kNone
+//   any(own)                 whether that holds in some lane
 //   each(count, action)      the action for every index, in any order
 //   each_in_order(count, key, action)
 //                            action(i, key(i)) unless that key is kNone; in order, for equal keys

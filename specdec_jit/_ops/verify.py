@@ -5,7 +5,7 @@ import torch
 from .._checks import choice, expect_drafts, flag
 from .._gate import expect_main
 from .._launch import launch
-from .._logprobs import Logprobs, new_fields, values_for
+from .._logprobs import Logprobs, new_fields, new_notes, values_for
 from .._result import VerifyResult
 from .._sampling import UNSET_INT, UNSET_ONE, UNSET_ZERO, Bound, Sampling, settings_of
 from .._seeds import Floats, Ints, seed_unless_given
@@ -208,6 +208,8 @@ def run_verification(
     described: tuple[object, ...] = ()
     if isinstance(logprobs, Logprobs):
         asked, described = values_for(logprobs, out)
+        shape = expect_drafts("tokens" if tree else "draft_tokens", tokens, len(tree) > 0)
+        described += (new_notes(expect_main("target_logits", logits), *shape),)
     elif not (out.ranks is out.top_ids is out.top_logprobs is out.entropy is None):
         raise ValueError("out has fields that only logprobs=Logprobs(...) fills")
     drawn = seed_unless_given(settings, generator, logits)

@@ -9,7 +9,7 @@ from edits import random_edits
 from helpers import DTYPES, bound, chains, mixed_filters, schedule
 from specdec_jit import Logprobs, Sampling, Status, TokenHistory, verify_chain
 from specdec_jit._launch import launch
-from specdec_jit._logprobs import KINDS
+from specdec_jit._logprobs import KINDS, new_notes
 from specdec_jit._ops.history import table_of
 from specdec_jit._sampling import settings_of
 
@@ -76,11 +76,13 @@ class Layout:
             asked = self.is_described, KINDS.index(logprobs.of), logprobs.top
             ids = torch.full((len(logits), 1 + logprobs.top), -7)
             described = ids, ids.float(), ids[:, 0].clone()
+        notes = new_notes(logits, len(self.rows), DRAFTS + 1) if logprobs else None
         values = (
             *(logits, *self.batch.values(), *plan, DRAFTS + 1, self.rule == "block", *settings),
             *(None, self.draft, None, None, self.filters["temperature"], self.list_lengths, *asked),
         )
-        launch("vllm", "verify", values, (sampled, *counts, None, self.faults, *described), True)
+        outputs = sampled, *counts, None, self.faults, *described, notes
+        launch("vllm", "verify", values, outputs, True)
         return sampled, *counts, *described
 
     def by_verify_chain(self, filters=True, logprobs=False):

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/passes/histogram.cuh"
+#include "cuda/passes/summary.cuh"
 #include "rules/request.h"
 
 namespace specdec::cuda {
@@ -31,16 +32,21 @@ struct Command : Brief {
   const char* q;
   float q_scale;
   float p_max, p_factor, q_max, q_factor;
-  uint32_t
-      stripes[kStripes / kLanes];  // except in kRowStats, a bit for each one that is to be read
+  uint32_t stripes[kStripes / kLanes];  // in kResidual, a bit for each one that is to be read
 
   // With filters:
   Cutoff cutoff;
   bool entropy;
   KeyRange range;
+  uint8_t wanted[kStripes];  // in kHistogram and kTop, the stripes that the readers share out
+  int wanted_count;
 
   Siblings without;  // with `kSkipsSiblings`
   int edited_node;   // with `kEdits`: the node of p, or kNone if its request has no edits
+
+  // With `kTakesNotes`:
+  Summary* notes;
+  bool has_raw_notes;
 };
 
 // By a whole warp. Has a bit for each place of `lane` in the tile, unless a sibling holds its

@@ -22,6 +22,7 @@ class Histogram {
     const uint32_t bin = depth >> range.shift;
     atomicAdd(&counts_[bin], 1);
     if (range.shift == 0) return;
+    if (__float_as_uint(logit) & 0xffff) atomicOr(&counts_[bin], kFine);
     // Shared memory has no 64-bit add of its own.
     const uint64_t mass = Amount::mass_of(weight(logit, max, scale));
     const uint32_t low = uint32_t(mass);
@@ -53,7 +54,10 @@ class Histogram {
       for (int own = lane; own < share; own += kLanes) {
         Amount sum{};
 #pragma unroll 2
-        for (int rank = 0; rank < team.size; ++rank) sum = sum + parts[rank * share + own];
+        for (int rank = 0; rank < team.size; ++rank) {
+          const Amount part = parts[rank * share + own];
+          sum = {sum.mass + part.mass, sum.count + part.count, sum.is_fine | part.is_fine};
+        }
 #pragma unroll 2
         for (int rank = 0; rank < team.size; ++rank) {
           exchange.send(team, round, rank, slot(team.rank * share + own), sum);
@@ -69,12 +73,14 @@ class Histogram {
 
  private:
   static_assert(kCount == 1 << 8);
+  static constexpr uint32_t kFine = 1u << 31;  // in a count
 
   // Lane l has bins kEach l onwards, and reads them without bank conflicts.
   SPECDEC_INLINE static int slot(uint32_t bin) { return bin % kEach * kLanes + bin / kEach; }
 
   SPECDEC_INLINE Amount take(int bin) {
-    const Amount amount{uint64_t(highs_[bin]) << 32 | lows_[bin], counts_[bin], 0};
+    const Amount amount{uint64_t(highs_[bin]) << 32 | lows_[bin], counts_[bin] & ~kFine,
+                        counts_[bin] & kFine};
     counts_[bin] = lows_[bin] = highs_[bin] = 0;
     return amount;
   }
@@ -89,7 +95,8 @@ class Histogram {
           pass.range.of_ties ? pass.cutoff.logit : keys.value(pass.range.key_at(lane * kEach + i));
       const uint64_t each = Amount::mass_of(weight(logit, pass.p.max, pass.p.scale));
       if (pass.range.shift == 0) amount.mass = amount.count * each;
-      totals_[i * kLanes + lane] = own = own + amount;
+      own = own + amount;
+      totals_[i * kLanes + lane] = {own.mass, own.count, amount.is_fine};
     }
     Amount through = own;
 #pragma unroll
@@ -100,8 +107,10 @@ class Histogram {
     }
     const Amount before{through.mass - own.mass, through.count - own.count, 0};
 #pragma unroll 4
-    for (int i = 0; i < kEach; ++i)
-      totals_[i * kLanes + lane] = totals_[i * kLanes + lane] + before;
+    for (int i = 0; i < kEach; ++i) {
+      Amount& total = totals_[i * kLanes + lane];
+      total = {total.mass + before.mass, total.count + before.count, total.is_fine};
+    }
     __syncwarp();
   }
 

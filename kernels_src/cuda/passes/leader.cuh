@@ -3,6 +3,7 @@
 
 #include "cuda/passes/command.cuh"
 #include "cuda/passes/summary.cuh"
+#include "cuda/passes/team_list.cuh"
 #include "cuda/tiles/edited_tile.cuh"
 
 namespace specdec::cuda {
@@ -70,6 +71,21 @@ class Leader : public Traits {
     return {{p.max(), uniform(p.mass(scale)), kNone},
             {q.max(), uniform(q.mass(pass.q.scale)), kNone}};
   }
+
+  // Finishes a kRowStats pass that draws nothing, from the summaries that were noted in an earlier
+  // one.
+  SPECDEC_INLINE Reduction finish_from(const Summary* notes, float scale) {
+    const HeldTable<true> p(summaries_ = notes, stripe_count(size_));
+    return {p.max(), uniform(p.mass(scale)), kNone};
+  }
+
+  SPECDEC_INLINE Tally survey(const Pass& pass, const Survey& wanted) {
+    WarpLanes::store(shared_list().survey, wanted);
+    start(pass);
+    return shared_list().sort(team());
+  }
+
+  SPECDEC_INLINE static Shortlist& shortlist() { return shared_list(); }
 
   SPECDEC_INLINE void histogram(const Pass& pass) {
     start(pass);
@@ -147,6 +163,9 @@ class Leader : public Traits {
     if (kWithQ) command.q = q.row.data, command.q_scale = q.scale;
     if (Traits::kSkipsSiblings) command.without = pass.without;
     if (Traits::kEdits) command.edited_node = p.edits ? p.node : kNone;
+    if (Traits::kTakesNotes)
+      command.notes = reinterpret_cast<Summary*>(pass.notes),
+      command.has_raw_notes = pass.has_raw_notes;
     if (pass.kind == Pass::kRowStats) return;
     command.p_max = p.max, command.p_factor = p.factor;
     command.q_max = q.max, command.q_factor = q.factor;
@@ -170,11 +189,19 @@ class Leader : public Traits {
     // A row of q that numbers its tokens differently has other tokens in its stripes.
     const bool is_mapped = kMapsVocabulary && pass.q.vocabulary_map.data;
     if (kWithQ && pass.wants_only_token && !is_mapped) find_possible_winners(pass, matters);
+    int count = 0;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t bits = __ballot_sync(kAllLanes, matters[i]);
-      if (lane_id() == 0) command.stripes[i] = bits;
+      if (pass.kind == Pass::kResidual) {
+        if (lane_id() == 0) command.stripes[i] = bits;
+        continue;
+      }
+      const int lane = lane_here();
+      if (matters[i]) command.wanted[count + __popc(bits & (1u << lane) - 1)] = i * kLanes + lane;
+      count += __popc(bits);
     }
+    if (pass.kind != Pass::kResidual && lane_id() == 0) command.wanted_count = count;
   }
 
   // Branch and bound. A stripe's share of max(p - q, 0) is at least its mass of p less its mass of

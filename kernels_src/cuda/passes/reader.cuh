@@ -3,7 +3,7 @@
 
 #include "cuda/passes/command.cuh"
 #include "cuda/passes/summary.cuh"
-#include "cuda/passes/top_list.cuh"
+#include "cuda/passes/team_list.cuh"
 #include "cuda/tiles/edited_tile.cuh"
 
 namespace specdec::cuda {
@@ -11,6 +11,7 @@ namespace specdec::cuda {
 // The rows of a team's first node, as far as they are known without the leader. Any may be null.
 struct FirstRows {
   const char *p, *q, *allowed;
+  int64_t slot;  // with `kEdits`
 };
 
 template <class Tile, class Traits>
@@ -25,10 +26,13 @@ class Reader {
     join(Team());
   }
 
-  SPECDEC_INLINE void serve(const FirstRows& first) {
+  // `histories` is the table of all slots.
+  SPECDEC_INLINE void serve(const FirstRows& first, const History& histories) {
     Tile tile{};
-    uint32_t mask = 0;
-    if (first.p) start_reading(first, tile, mask);
+    Extras extras{};
+    if (first.p)
+      start_reading(first, histories.tiles ? histories.of_slot(first.slot) : History{}, tile,
+                    extras);
     for (;; ++turn_) {
       block_sync();
       const Brief brief = bit_cast<Brief>(*reinterpret_cast<const uint4*>(&command()));
@@ -41,15 +45,17 @@ class Reader {
         residual();
       } else if (kFilters && kind == Pass::kHistogram) {
         histogram();
-      } else if (Traits::kDescribes && kind == Pass::kTop) {
+      } else if (Traits::kLists && kind == Pass::kTop) {
         survey();
       } else {
-        if (!brief.is_preloaded) start_reading(rows_of_command(), tile, mask);
-        row_stats(brief, tile, mask);
+        if (!brief.is_preloaded) start_reading(rows_of_command(), history(), tile, extras);
+        row_stats(brief, tile, extras);
       }
-      tile = {}, mask = 0;
+      tile = {}, extras = {};
       if (kFilters && command().kind == Pass::kHistogram) {
         block_sync();
+      } else if (Traits::kLists && kind == Pass::kTop) {
+        if constexpr (Traits::kLists) shared_list().sort(team());
       } else {
         shared_.exchange.leave(team());
       }
@@ -61,6 +67,12 @@ class Reader {
 
   struct Boosts {
     float first, backup;
+  };
+
+  // What is loaded with a tile of p.
+  struct Extras {
+    uint32_t mask;
+    SeenList seen;
   };
 
   // A warp goes through a stripe of p, then that stripe of q, then on to its next stripe.
@@ -119,40 +131,55 @@ class Reader {
     return false;
   }
 
-  SPECDEC_INLINE float* own_staging() const { return staging_ + (warp_id() - 1) * kTileSize; }
+  SPECDEC_INLINE History history() const {
+    if constexpr (Traits::kEdits) return shared_edits().history();
+    return {};
+  }
 
-  // The logits of a settled tile, or of its part from `first_place` on.
+  SPECDEC_INLINE void load_extras(const void* allowed, const History& history, int tile,
+                                  Extras& extras) const {
+    if (is_masked()) extras.mask = load_mask(allowed, tile);
+    if (Traits::kEdits) extras.seen.load(history, tile);
+  }
+
+  // The logits of a settled tile, or of a part of it, in a form that `edit` can change.
   template <class Part>
-  SPECDEC_INLINE decltype(auto) logits_of(Part& part, int tile, int first_place = 0,
-                                          bool is_p = true) const {
+  SPECDEC_INLINE static decltype(auto) editable(Part& part) {
     if constexpr (Traits::kEdits) {
-      EditedTile<Part::kCount> wide(part);
-      if (is_p && is_edited()) wide.edit(command().edited_node, tile, first_place, own_staging());
-      return wide;
+      return EditedTile<Part::kCount>(part);
     } else {
       return part;
     }
   }
 
-  SPECDEC_INLINE bool is_wanted(Cursor c) const {
-    return command().stripes[c.stripe() / kLanes] >> c.stripe() % kLanes & 1;
+  template <class Logits>
+  SPECDEC_INLINE void edit(Logits& logits, int tile, SeenList seen, int first_place = 0) const {
+    if constexpr (Traits::kEdits) {
+      const Staging own{staging_ + (warp_id() - 1) * kTileSize};
+      if (is_edited()) logits.edit(command().edited_node, tile, first_place, seen, own);
+    }
+  }
+
+  SPECDEC_INLINE bool is_wanted(uint32_t stripe) const {
+    return command().stripes[stripe / kLanes] >> stripe % kLanes & 1;
   }
 
   SPECDEC_INLINE static void prefetch(const Row& row, int tile) {
     if (!Tile::kAnyRow) prefetch_in_bulk(row, tile);
   }
 
-  SPECDEC_INLINE void start_reading(const FirstRows& rows, Tile& tile, uint32_t& mask) const {
+  SPECDEC_INLINE void start_reading(const FirstRows& rows, const History& history, Tile& tile,
+                                    Extras& extras) const {
     tile.load(p_at(rows.p), first_stripe_);
-    if (is_masked()) mask = load_mask(rows.allowed, first_stripe_);
+    load_extras(rows.allowed, history, first_stripe_, extras);
     // With a reader for every stripe, the batch is small, and latency is all that counts.
     if (stripe_step_ < stripe_count(size())) return;
     prefetch(p_at(rows.p), first_stripe_ + kStripes);
     if (kWithQ && rows.q) prefetch(q_at(rows.q), first_stripe_);
   }
 
-  // `tile` and `mask` hold those of the first tile.
-  SPECDEC_INLINE void row_stats(const Brief& brief, Tile& tile, uint32_t mask) {
+  // `tile` and `extras` hold those of the first tile.
+  SPECDEC_INLINE void row_stats(const Brief& brief, Tile& tile, Extras extras) {
     const bool with_q = kWithQ && brief.with_q, argmax = brief.argmax;
     const char *p = command().p, *q = kWithQ ? command().q : nullptr;
     const auto row_of = [&](Cursor c) { return kWithQ && c.in_q ? q_at(q) : p_at(p); };
@@ -162,25 +189,32 @@ class Reader {
       boosts = {command().noise.lane_boost(lane_here()),
                 kFilters ? command().noise.backup().lane_boost(lane_here()) : 0.f};
     }
-    Summary share{};
+    Summary share{}, raw_share{};
     for (Cursor here{first_stripe_, 0};;) {
       const Cursor next = after(here, with_q);
       const bool last = next.tile == kPastTheEnd, in_q = kWithQ && here.in_q;
       const float scale = in_q ? command().q_scale : p_scale;
       tile.settle(row_of(here), here.tile);
-      if (is_masked() && !in_q) tile.keep(places_allowed(mask));
+      if (is_masked() && !in_q) tile.keep(places_allowed(extras.mask));
       if (Traits::kDrawsChildren)
         tile.keep(places_without(command().without, here.tile, lane_id()));
-      const auto& logits = logits_of(tile, here.tile, 0, !in_q);
-      const float own_max = logits.max(), max = warp_max(own_max);
-      // The next loads start only now, as a warp that waits for one load waits for all in flight.
+      // The next loads start only once this tile has come, as a warp that waits for one load waits
+      // for all in flight.
       const auto load_next = [&](Tile& into) {
         into.load(row_of(next), next.tile);
-        if (is_masked() && !(kWithQ && next.in_q)) mask = load_mask(command().allowed, next.tile);
-        if (is_edited()) prefetch_history(shared_edits().history(), next.tile);
+        if (!(kWithQ && next.in_q)) load_extras(command().allowed, history(), next.tile, extras);
       };
+      auto&& logits = editable(tile);
+      if constexpr (Traits::kEdits) {
+        const SeenList seen = extras.seen;
+        if (Tile::kTwoFit && !last) load_next(tile);
+        if (!in_q && takes_raw_notes()) add_raw(logits, here, raw_share);
+        if (!in_q) edit(logits, here.tile, seen);
+      }
+      const float own_max = logits.max(), max = warp_max(own_max);
+      constexpr bool kLoadsAhead = Tile::kTwoFit && !Traits::kEdits;
       Tile ahead;
-      if constexpr (Tile::kTwoFit) {
+      if constexpr (kLoadsAhead) {
         ahead = {};
         if (!last) load_next(ahead);
       }
@@ -188,19 +222,41 @@ class Reader {
       if (scale > 0.f && max != -INFINITY) part.mass = weigh_tile(logits, max, scale);
       if (!Tile::kTwoFit && !last) load_next(tile);
       share = here.starts_stripe() ? part : merge(share, part, scale);
-      if (ends_stripe(next)) send<kFilters>(here, share, scale > 0.f, argmax, boosts);
+      if (ends_stripe(next)) {
+        send<kFilters>(here, share, scale > 0.f, argmax, boosts);
+        if (!in_q) take_note(here, takes_raw_notes() ? Summary(raw_share) : Summary(share));
+      }
       if (last) break;
-      if constexpr (Tile::kTwoFit) tile = ahead;
+      if constexpr (kLoadsAhead) tile = ahead;
       here = next;
     }
     if (const int rows = command().rows_ahead)
       prefetch(p_at(command().p + rows * batch_.target.row_stride), first_stripe_);
   }
 
+  SPECDEC_INLINE bool takes_raw_notes() const {
+    return Traits::kTakesNotes && command().has_raw_notes;
+  }
+
+  template <class Logits>
+  SPECDEC_INLINE static void add_raw(const Logits& logits, Cursor here, Summary& share) {
+    const float own_max = logits.max(), max = warp_max(own_max);
+    const Summary part{max, weigh_tile(logits, max, kLog2E), 0, own_max};
+    share = here.starts_stripe() ? part : merge(share, part, kLog2E);
+  }
+
+  SPECDEC_INLINE void take_note(Cursor here, const Summary& share) const {
+    if (!Traits::kTakesNotes || !command().notes) return;
+    const Summary whole{share.max, warp_sum(share.mass), 0, second_largest(share)};
+    // After one store to a generic address, ptxas takes no generic load for uniform.
+    if (lane_id() == 0)
+      __stcg(reinterpret_cast<uint4*>(command().notes + here.stripe()), bit_cast<uint4>(whole));
+  }
+
   SPECDEC_INLINE void residual() {
     float boost = 0.f;
     for (int stripe = first_stripe_; stripe < stripe_count(size()); stripe += stripe_step_) {
-      if (!is_wanted({stripe})) {
+      if (!is_wanted(stripe)) {
         shared_.exchange.broadcast(team(), command().round, stripe, Summary{});
         continue;
       }
@@ -232,11 +288,13 @@ class Reader {
           q_part.load(q.row, tile, first);
         }
       }
-      const uint32_t mask = is_masked() ? load_mask(o.allowed, tile) : 0;
+      Extras extras{};
+      load_extras(o.allowed, history(), tile, extras);
       if (boost == 0.f) boost = o.noise.lane_boost(lane_here());
       p_stored.settle(p.row, tile);
-      if (is_masked()) p_stored.keep(places_allowed(mask) >> first);
-      auto&& p_part = logits_of(p_stored, tile, first);
+      if (is_masked()) p_stored.keep(places_allowed(extras.mask) >> first);
+      auto&& p_part = editable(p_stored);
+      edit(p_part, tile, extras.seen, first);
       if (kFilters && o.cutoff.last_tie < (tile + 1) * kTileSize)
         p_part.keep(places_before_cut(p_part, token_at(tile, lane_id(), first), o.cutoff));
       if constexpr (kWithQ) {
@@ -266,18 +324,26 @@ class Reader {
     return sum_values<4>([&](int i) { return chains[i]; });
   }
 
-  // Calls `action(tile, logits)` for this warp's tiles of p that the pass wants.
+  // Calls `action(tile, logits)` for this warp's share of the tiles of p that the pass wants.
   template <class Action>
   SPECDEC_INLINE void each_wanted_tile(Action action) const {
-    const Row row = p_at(command().p);
-    for (Cursor here{first_stripe_, 0}; here.tile != kPastTheEnd; here = after(here, false)) {
-      if (!is_wanted(here)) continue;
-      Tile tile;
-      tile.load(row, here.tile);
-      const uint32_t mask = is_masked() ? load_mask(command().allowed, here.tile) : 0;
-      tile.settle(row, here.tile);
-      if (is_masked()) tile.keep(places_allowed(mask));
-      action(here.tile, logits_of(tile, here.tile));
+    const Command& o = command();
+    const Row row = p_at(o.p);
+#pragma unroll 1
+    for (int i = first_stripe_; i < o.wanted_count; i += stripe_step_) {
+      if (i + stripe_step_ < o.wanted_count) prefetch(row, o.wanted[i + stripe_step_]);
+#pragma unroll 1
+      for (int index = o.wanted[i]; index * kTileSize < size(); index += kStripes) {
+        Tile tile;
+        Extras extras{};
+        tile.load(row, index);
+        load_extras(o.allowed, history(), index, extras);
+        tile.settle(row, index);
+        if (is_masked()) tile.keep(places_allowed(extras.mask));
+        auto&& logits = editable(tile);
+        edit(logits, index, extras.seen);
+        action(index, logits);
+      }
     }
   }
 
@@ -310,29 +376,26 @@ class Reader {
     }
   }
 
-  // Leaves this warp's findings in its staging area.
   SPECDEC_INLINE void survey() {
-    if constexpr (Traits::kDescribes) {
-      const Survey wanted = shared_survey();
-      const Cutoff cutoff = command().cutoff;
-      TopList list(wanted.listed);
-      int counted = 0;
+    if constexpr (Traits::kLists) {
+      TeamList& list = shared_list();
+      const Survey wanted = list.survey;
+      int listed = 0, counted = 0;
       each_wanted_tile([&](int tile, const auto& logits) {
         const int first_token = token_at(tile, lane_id(), 0);
-        uint32_t kept = places_from(cutoff.logit, logits);
-        if (cutoff.last_tie < (tile + 1) * kTileSize)
-          kept &= places_before_cut(logits, first_token, cutoff);
-        counted += __popc(kept & places_from(wanted.least_counted, logits));
-        kept &= places_from(fmaxf(wanted.least_listed, list.least_logit()), logits);
-#pragma unroll 1
-        for (; __any_sync(kAllLanes, kept); kept &= kept - 1) {
-          const int place = __ffs(kept) - 1 & kLaneSize - 1;
-          const uint64_t key =
-              TopList::key_of(first_token + token_at(0, 0, place), logits.at(place));
-          list.offer(kept ? key : 0);
-        }
+        const auto kept_by = [&](Cutoff cutoff) {
+          const uint32_t places = places_from(cutoff.logit, logits);
+          const bool splits_ties = cutoff.last_tie < (tile + 1) * kTileSize;
+          return splits_ties ? places & places_before_cut(logits, first_token, cutoff) : places;
+        };
+        const uint32_t places = kept_by(wanted.listed);
+        list.append(team(), places, [&](int place) {
+          return Candidate{first_token + token_at(0, 0, place), logits.at(place)};
+        });
+        listed += __popc(places);
+        if (Traits::kDescribes) counted += __popc(kept_by(wanted.counted));
       });
-      list.store(*reinterpret_cast<TopList::Stored*>(own_staging()), warp_sum(counted));
+      list.add_to_tally(team(), {warp_sum(listed), warp_sum(counted)});
     }
   }
 
@@ -346,7 +409,7 @@ class Reader {
       const int lane = fastest_lane(share.mass * boosts.first);
       const int backup = kStripeStats ? fastest_lane(share.mass * boosts.backup) : 0;
       whole = {share.max, warp_sum(share.mass), Winners::pack(here.stripe(), lane, backup),
-               kStripeStats ? warp_max(share.second < share.max ? share.second : -INFINITY) : 0.f};
+               kStripeStats ? second_largest(share) : 0.f};
     }
     shared_.exchange.broadcast(team(), command().round, here.in_q * kStripes + here.stripe(),
                                whole);

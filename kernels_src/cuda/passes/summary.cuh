@@ -52,6 +52,11 @@ SPECDEC_INLINE Summary merge(const Summary& a, const Summary& b, float scale) {
   return {max, mass, b.max > a.max ? b.index : a.index, fmaxf(a.second, b.second)};
 }
 
+// From the lanes' shares of a stripe, its `StripeStats::second`.
+SPECDEC_INLINE float second_largest(const Summary& share) {
+  return warp_max(share.second < share.max ? share.second : -INFINITY);
+}
+
 // From the lanes' shares of a stripe to the whole, without a draw.
 SPECDEC_INLINE Summary across_lanes(const Summary& share, bool weighs, bool argmax) {
   return {share.max, weighs ? warp_sum(share.mass) : 0.f,

@@ -1,6 +1,8 @@
 // A lane's share of a tile in float32, after a request's edits. See rules/edits.h.
 #pragma once
 
+#include <cstddef>
+
 #include "cuda/tiles/packed_tile.cuh"
 
 namespace specdec::cuda {
@@ -11,12 +13,53 @@ SPECDEC_INLINE Edits& shared_edits() {
   return edits;
 }
 
-// Starts a tile's history on its way: its length, and the first entries of its list.
-SPECDEC_INLINE void prefetch_history(const History& history, int tile, int first_entry = 0) {
-  if (tile >= history.tile_count) return;
-  const size_t at = __cvta_generic_to_global(history.tiles[tile].list + first_entry);
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
-}
+// A tile's entries in the history. The first of them are loaded with the tile, as a warp would
+// otherwise wait for memory twice more.
+class SeenList {
+ public:
+  // `history` may be null.
+  SPECDEC_INLINE void load(const History& history, int tile) {
+    *this = {};
+    if (!history.tiles || tile >= history.tile_count) return;
+    const size_t at = __cvta_generic_to_global(history.tiles + tile) + lane_id() * sizeof(Seen);
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(first_) : "l"(at));
+    asm volatile("ld.global.b32 %0, [%1];" : "=r"(second_) : "l"(at + kLanes * sizeof(Seen)));
+  }
+
+  template <class Action>
+  SPECDEC_INLINE void each(const History& history, int tile, Action action) const {
+    const int length = __shfl_sync(kAllLanes, first_, 0);
+    Seen now{first_}, next{second_};
+#pragma unroll 1
+    for (int first = -1; first < length; first += kLanes) {
+      const int i = first + lane_id();
+      const Seen own = now;
+      now = next;
+      if (i + 2 * kLanes < length) next = history.tiles[tile].list[i + 2 * kLanes];
+      if (uint32_t(i) < uint32_t(length)) action(own);
+    }
+    __syncwarp();
+  }
+
+ private:
+  static_assert(offsetof(TileHistory, list) == sizeof(Seen), "the length is entry -1");
+
+  uint32_t first_, second_;
+};
+
+// A tile of floats in a warp's own shared memory. Every other group of four lanes swaps the halves
+// of its runs, so that vectors have no bank conflicts.
+struct Staging {
+  float* logits;
+
+  SPECDEC_INLINE float& operator[](int place) const { return logits[place ^ (place >> 3 & 4)]; }
+
+  // `place` is a constant.
+  SPECDEC_INLINE uint4& vector_at(int first_place, int place) const {
+    float* run = &(*this)[token_at(0, lane_id(), place % kRunSize)] + token_at(0, 0, first_place);
+    return *reinterpret_cast<uint4*>(run + token_at(0, 0, place - place % kRunSize));
+  }
+};
 
 template <int kPlaces>
 class EditedTile : public PackedTile<Dtype::kFloat32, false, kRunSize, kPlaces> {
@@ -27,26 +70,22 @@ class EditedTile : public PackedTile<Dtype::kFloat32, false, kRunSize, kPlaces> 
     for (int i = 0; i < kPlaces; ++i) this->words_[i] = __float_as_uint(settled[i]);
   }
 
-  // A register cannot be picked by a token's id. So the tile goes through `staging`, the warp's own
-  // shared memory, where each lane edits one of the listed tokens, whichever lane holds it.
-  SPECDEC_INLINE void edit(int node, int tile, int first_place, float* staging) {
+  // A register cannot be picked by a token's id. So the tile goes through `staging`, where each
+  // lane edits one of the listed tokens, whichever lane holds it.
+  SPECDEC_INLINE void edit(int node, int tile, int first_place, SeenList seen, Staging staging) {
     const Edits& edits = shared_edits();
-    const int first_entry = (lane_id() + 1) * kLanes - 1;
-    if (first_entry < edits.history().length(tile))
-      prefetch_history(edits.history(), tile, first_entry);
     uint32_t* words = this->words_;
-    float* own = staging + token_at(0, lane_id(), first_place);
-    const auto vector = [&](int i) { return reinterpret_cast<uint4*>(own + token_at(0, 0, i)); };
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kPlaces; i += 4)
-      *vector(i) = {words[i], words[i + 1], words[i + 2], words[i + 3]};
+      staging.vector_at(first_place, i) = {words[i], words[i + 1], words[i + 2], words[i + 3]};
     __syncwarp();
-    edits.apply<WarpLanes>(node, tile, staging);
+    edits.apply<WarpLanes>(node, tile, staging,
+                           [&](auto action) { seen.each(edits.history(), tile, action); });
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < kPlaces; i += 4) {
-      const uint4 v = *vector(i);
+      const uint4 v = staging.vector_at(first_place, i);
       words[i] = v.x, words[i + 1] = v.y, words[i + 2] = v.z, words[i + 3] = v.w;
     }
   }

@@ -84,6 +84,8 @@ struct WarpLanes {
     return -1;
   }
 
+  SPECDEC_INLINE static bool any(bool own) { return __any_sync(kAllLanes, own); }
+
   template <class Action>
   SPECDEC_INLINE static void each(int count, Action action) {
     // There is seldom a second turn, so nothing is gained by preparing for one.

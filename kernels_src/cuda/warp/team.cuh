@@ -53,6 +53,50 @@ SPECDEC_INLINE void block_sync() {
   asm volatile("barrier.sync 1, %0;" ::"r"(blockDim.x) : "memory");
 }
 
+// The same for all warps of a team, which then see what each has stored in any of its blocks.
+SPECDEC_INLINE void team_sync(const Team& team) {
+  if (team.size == 1) return block_sync();
+  SPECDEC_FROM_SM90(asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" :: : "memory");)
+}
+
+SPECDEC_INLINE uint32_t shared_address(const void* variable) {
+  return uint32_t(__cvta_generic_to_shared(variable));
+}
+
+// Of the same variable in another block of the team.
+SPECDEC_INLINE uint32_t shared_address_in(int rank, const void* variable) {
+  uint32_t remote;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;"
+      : "=r"(remote)
+      : "r"(shared_address(variable)), "r"(rank));
+  return remote;
+}
+
+// Adds to that variable atomically, and returns what it held.
+SPECDEC_INLINE int add_in(const Team& team, int rank, int& variable, int value) {
+#if __CUDA_ARCH__ >= 900
+  if (team.size > 1) {
+    int before;
+    asm volatile("atom.relaxed.cluster.shared::cluster.add.s32 %0, [%1], %2;"
+                 : "=r"(before)
+                 : "r"(shared_address_in(rank, &variable)), "r"(value)
+                 : "memory");
+    return before;
+  }
+#endif
+  return atomicAdd(&variable, value);
+}
+
+SPECDEC_INLINE void store_in(const Team& team, int rank, uint64_t& variable, uint64_t value) {
+  if (team.size == 1) variable = value;
+#if __CUDA_ARCH__ >= 900
+  if (team.size > 1)
+    asm volatile("st.shared::cluster.u64 [%0], %1;" ::"r"(shared_address_in(rank, &variable)),
+                 "l"(value)
+                 : "memory");
+#endif
+}
+
 // Rounds of 16-byte messages between the blocks of a team. It lives in shared memory.
 //
 // A message is pushed into the receiver's table and counted there by an mbarrier, which takes one
@@ -68,7 +112,8 @@ class Exchange {
     if (team.size == 1) return;
     if (threadIdx.x == 0) {
       for (const uint64_t& counter : counters_) {
-        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(address(&counter)) : "memory");
+        asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" ::"r"(shared_address(&counter))
+                     : "memory");
       }
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
@@ -94,9 +139,9 @@ class Exchange {
 #if __CUDA_ARCH__ >= 900
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
-        " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address_in(rank, &place)),
+        " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(shared_address_in(rank, &place)),
         "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w),
-        "r"(address_in(rank, &counters_[round & 1]))
+        "r"(shared_address_in(rank, &counters_[round & 1]))
         : "memory");
 #endif
   }
@@ -126,7 +171,7 @@ class Exchange {
  private:
   SPECDEC_INLINE void await_messages(int round, int count) {
 #if __CUDA_ARCH__ >= 900
-    const uint32_t counter = address(&counters_[round & 1]);
+    const uint32_t counter = shared_address(&counters_[round & 1]);
     if (threadIdx.x == 0) {
       asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(counter),
                    "r"(count * int(sizeof(uint4)))
@@ -142,16 +187,6 @@ class Exchange {
     }
     __syncwarp();
 #endif
-  }
-
-  SPECDEC_INLINE static uint32_t address(const void* shared) {
-    return uint32_t(__cvta_generic_to_shared(shared));
-  }
-
-  SPECDEC_INLINE static uint32_t address_in(int rank, const void* shared) {
-    uint32_t remote;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address(shared)), "r"(rank));
-    return remote;
   }
 
   uint4 tables_[2][kSlots];

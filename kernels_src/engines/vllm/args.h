@@ -68,7 +68,8 @@ SPECDEC_INLINE Span span_of(const VllmArgs& args, int64_t item) {
 // `length` is that of the slot's text so far.
 template <class Lanes>
 SPECDEC_INLINE void read_edits(const VllmArgs& args, int64_t slot, int64_t length,
-                               const Node* nodes, SettingValues& values, Edits& edits) {
+                               const Node* nodes, bool is_spoiled, SettingValues& values,
+                               Edits& edits) {
   EditTables tables = args.edit_tables;
   if (args.has_edits) {
     tables.biased.count = lesser<int>(tables.biased.count, args.list_lengths.get(slot, 0));
@@ -76,7 +77,7 @@ SPECDEC_INLINE void read_edits(const VllmArgs& args, int64_t slot, int64_t lengt
   }
   values.integer[kMinTokens] -= length;
   Lanes::store(edits, Edits::read<Lanes>(tables, slot, args.convention, args.vocabulary_size, nodes,
-                                         true, values));
+                                         true, is_spoiled, values));
 }
 
 // Also fills `nodes`, and `edits` if the settings for those are among `names`. `settings_of(slot)`
@@ -90,6 +91,8 @@ SPECDEC_INLINE Request read_request(const VllmArgs& args, int64_t item, Node* no
   Span span = batch.span_of(index, args.nodes);
   const int64_t slot = span.slot;
   const auto settings = settings_of(slot);
+  const bool has_edits = names >> kMinTokens & 1;
+  const bool is_spoiled = has_edits && args.edit_tables.history.is_spoiled(slot);
   const Number prefill_len = batch.prefill_lens.at(span.slot, 0).load();
   const int64_t input = batch.first_input(span);
   const Number position = batch.positions.at(input, 0).load();
@@ -112,8 +115,8 @@ SPECDEC_INLINE Request read_request(const VllmArgs& args, int64_t item, Node* no
   });
 
   SettingValues values(settings, names);
-  if (names >> kMinTokens & 1)
-    read_edits<Lanes>(args, slot, position.integer() + 1, nodes, values, *edits);
+  if (has_edits)
+    read_edits<Lanes>(args, slot, position.integer() + 1, nodes, is_spoiled, values, *edits);
   if (batch.copy_rows.data) span.first_row = batch.copy_rows.get(item, 0);
   Request request(args, item, span, values);
   request.offset = position.integer() + 1;
@@ -174,8 +177,9 @@ SPECDEC_INLINE void complete_description(const VllmArgs& args, const Emitted& em
   });
 }
 
-// As in vLLM, log-probabilities count the ids that the drafter lacks.
+// As in vLLM, log-probabilities count the ids that the drafter lacks, which the notes do not.
 inline VllmArgs as_described(VllmArgs args) {
+  if (args.target.first.size < args.vocabulary_size) args.notes = {};
   args.target.first.size = args.vocabulary_size;
   return args;
 }

@@ -97,6 +97,7 @@ void verify(PackedArgs values) {
   args.row_tokens = ids_or_null(call.next_written("row_tokens"));
   args.faults = call.next_output<int32_t>("faults", {batch.slot_count, 2});
   if (described.is_given()) read_description(call, batch.rows, args.logprobs);
+  call.read_notes(args);
   if (batch.items > 0) run(args, call.launch());
 }
 

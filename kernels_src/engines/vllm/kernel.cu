@@ -9,7 +9,8 @@ struct Inputs<Traits, VllmArgs> {
   // The plugin does not use dependent launch.
   SPECDEC_INLINE static FirstRows first_rows(const VllmArgs& args, uint32_t item, int node) {
     const Span span = span_of(args, item);
-    return {node < span.rows ? args.target.at(0, span.first_row + node).data : nullptr};
+    const char* p = node < span.rows ? args.target.at(0, span.first_row + node).data : nullptr;
+    return {p, nullptr, nullptr, span.slot};
   }
 
   SPECDEC_INLINE static Request fetch(const VllmArgs& args, uint32_t item, Node* nodes) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "ops/verify/args.h"
-#include "rules/filters/radix_select.h"
+#include "rules/filters/likeliest.h"
 
 namespace specdec {
 
@@ -41,10 +41,7 @@ SPECDEC_INLINE void complete_description(const VerifyArgs& args, const Emitted& 
 
 inline const VerifyArgs& as_described(const VerifyArgs& args) { return args; }
 
-// `Passes` provides, besides what the filters need:
-//   likeliest(pass, survey)  a `kTop` pass. Returns how many tokens it counted, and then
-//   each_likeliest(action)   calls action(i, candidate) for the first `survey.listed`, best first.
-//                            Where the row has fewer, the token is kNone and the logit is -inf.
+// `Passes` provides what the filters and `find_likeliest` need.
 template <class Passes>
 class RowDescriber {
  public:
@@ -71,19 +68,22 @@ class RowDescriber {
       if (turn == 0) cut.mass = sum;
       if (turn == 1) entropy = sum * kLn2;
     }
-    const int rank = survey(cut.cutoff, logit);
+    const auto row_stats = [&] { return stats(); };
+    const Tally tally = find_likeliest(passes_, row_stats, row_, out_.top, cut.cutoff, logit);
 
     const float scale = pass.p.scale, log_mass = logf(cut.mass);
     const auto logprob = [&](float own) { return (own - row_.p_max) * scale * kLn2 - log_mass; };
     const int64_t row = emitted_.row;
     const int column = emitted_.column;
-    passes_.each_likeliest([&](int i, Candidate listed) {
+    Lanes::each(out_.top, [&](int i) {
+      const Candidate listed =
+          i < tally.listed ? passes_.shortlist().best[i] : Candidate{kNone, -INFINITY};
       out_.top_ids.put(row, column, i, listed.token);
       out_.top_logprobs.put(row, column, i, logprob(listed.logit));
     });
     Lanes::each(1, [&](int) {
       out_.logprobs.put(row, column, logprob(logit)), out_.entropy.put(row, column, entropy);
-      out_.ranks.put(row, column, 0, rank);
+      out_.ranks.put(row, column, 0, tally.counted);
     });
   }
 
@@ -104,13 +104,6 @@ class RowDescriber {
     return pass;
   }
 
-  SPECDEC_INLINE Pass pass_from(Cutoff cutoff, Pass::Kind kind) const {
-    Pass pass = stats();
-    pass.kind = kind, pass.cutoff = cutoff, pass.has_stripe_stats = true;
-    pass.p.max = row_.p_max, pass.p.factor = pass.q.scale = 1.f;
-    return pass;
-  }
-
   // The verification need not find the exact cut, so at its very edge rounding can make the two
   // disagree. The emitted token then counts as kept.
   SPECDEC_INLINE Cut cut_that_keeps(float logit) {
@@ -126,35 +119,12 @@ class RowDescriber {
 
   // The weight of the tokens that stay or, once that is known, their entropy in bits.
   SPECDEC_INLINE float sum_over(const Cut& cut, bool entropy) {
-    Pass pass = pass_from(cut.cutoff, Pass::kResidual);
+    Pass pass = stats();
+    pass.kind = Pass::kResidual, pass.cutoff = cut.cutoff, pass.has_stripe_stats = true;
+    pass.p.max = row_.p_max, pass.p.factor = pass.q.scale = 1.f;
     if (entropy) pass.p.factor = reciprocal(cut.mass), pass.entropy = true;
     passes_.start(pass);
     return passes_.finish(pass).p.mass;
-  }
-
-  // Finds the likeliest tokens, and returns the rank of the emitted one. Only the stripes that
-  // reach up to either are read.
-  SPECDEC_INLINE int survey(Cutoff cutoff, float logit) {
-    const Survey wanted{out_.top, bound_on_last_listed(), logit};
-    const float least = fmaxf(fminf(wanted.least_listed, logit), -FLT_MAX);
-    if (least > cutoff.logit) cutoff = Cutoff::at(least);
-    return passes_.likeliest(pass_from(cutoff, Pass::kTop), wanted);
-  }
-
-  // A logit that `top` tokens are known to reach, found by bisecting the first bits of its key.
-  SPECDEC_INLINE float bound_on_last_listed() const {
-    if (out_.top == 0) return INFINITY;
-    const Keys keys(Dtype::kFloat32);
-    uint32_t bound = 0;
-    const auto logit_at = [&](uint32_t key) { return keys.value(int(key ^ 1u << 31)); };
-    SPECDEC_NO_UNROLL
-    for (uint32_t bit = 1u << 31; bit >= 1 << 16; bit /= 2) {
-      const float logit = logit_at(bound | bit);
-      const int known = passes_.sum_stripes(
-          [&](const StripeStats& s) { return (s.max >= logit) + (s.second >= logit); });
-      if (known >= out_.top) bound |= bit;
-    }
-    return fmaxf(logit_at(bound), -FLT_MAX);  // the lowest keys are NaN
   }
 
   const Batch& batch_;

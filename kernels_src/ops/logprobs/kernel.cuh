@@ -10,63 +10,64 @@
 
 namespace specdec::cuda {
 
-// A leader that also merges its readers' lists. Its team is one block.
+// Takes the row's statistics from the verification's notes, if there are any.
 template <class Tile, class Traits>
-class ListingLeader : public Leader<Tile, Traits> {
+class NotedLeader : public Leader<Tile, Traits> {
  public:
-  SPECDEC_INLINE ListingLeader(const Batch& batch, SharedStorage<true>& shared, float* staging)
-      : Leader<Tile, Traits>(batch, shared), staging_(staging) {
+  using Base = Leader<Tile, Traits>;
+
+  SPECDEC_INLINE NotedLeader(const Batch& batch, SharedStorage<true>& shared, const Summary* notes)
+      : Base(batch, shared), notes_(notes) {
     this->discard_preloaded_tiles();
   }
 
-  SPECDEC_INLINE int likeliest(const Pass& pass, const Survey& survey) {
-    WarpLanes::store(shared_survey(), survey);
-    this->start(pass);
-    block_sync();
-    list_ = TopList(survey.listed);
-    int counted = 0;
-    const int readers = min(int(blockDim.x) / kLanes - 1, stripe_count(pass.p.row.size));
-#pragma unroll 1
-    for (int reader = 0; reader < readers; ++reader) {
-      const auto& own = *reinterpret_cast<const TopList::Stored*>(staging_ + reader * kTileSize);
-      list_.merge(own);
-      counted += own.counted;
-    }
-    return counted;
+  SPECDEC_INLINE void start(const Pass& pass) {
+    if (!is_noted(pass)) Base::start(pass);
   }
 
-  template <class Action>
-  SPECDEC_INLINE void each_likeliest(Action action) const {
-    list_.each(action);
+  SPECDEC_INLINE Reductions finish(const Pass& pass) {
+    if (is_noted(pass)) return {this->finish_from(notes_, pass.p.scale), {}};
+    return Base::finish(pass);
   }
 
  private:
-  const float* staging_;
-  TopList list_{0};
+  SPECDEC_INLINE bool is_noted(const Pass& pass) const {
+    return notes_ && pass.kind == Pass::kRowStats;
+  }
+
+  const Summary* notes_;
 };
 
 template <class Tile, class Traits, class Args>
 SPECDEC_INLINE void describe_row(const Args& args) {
   __shared__ SharedStorage<true> shared;
   __shared__ Request request;
+  __shared__ Summary notes[kStripes];
   extern __shared__ Node nodes[];
   const uint32_t index = blockIdx.x / args.nodes;
-  float* staging = Scratch::staging(nodes, args);
+  if (warp_id() == 0) {
+    shared.clear();
+    shared_list().clear();
+  }
   wait_for_inputs();
   let_next_kernel_start(args.releases_early);
   const Emitted emitted = emitted_at(args, index, blockIdx.x - index * args.nodes);
-  if (emitted.token < 0) {
-    if (warp_id() == 0) complete_description<WarpLanes>(args, emitted);
-    return;
+  if (warp_id() == 0) {
+    WarpLanes::store(request, Inputs<Traits, Args>::fetch(args, index, nodes));
+  } else if (args.notes.data && emitted.token >= 0) {
+    const Summary* stored = reinterpret_cast<const Summary*>(args.notes.at(index, emitted.node));
+    const int stripes = stripe_count(args.target.first.size);
+    for (int i = threadIdx.x - kLanes; i < stripes; i += blockDim.x - kLanes) notes[i] = stored[i];
   }
-  if (warp_id() > 0) return Reader<Tile, Traits>(args, shared, staging).serve({});
-
-  shared.clear();
-  WarpLanes::store(request, Inputs<Traits, Args>::fetch(args, index, nodes));
-  ListingLeader<Tile, Traits> leader(args, shared, staging);
-  RowDescriber(args, args.logprobs, request, leader, emitted).write();
-  leader.dismiss_readers();
-  complete_description<WarpLanes>(args, emitted);
+  if (emitted.token >= 0) {
+    block_sync();
+    if (warp_id() > 0)
+      return Reader<Tile, Traits>(args, shared, Scratch::staging(nodes, args)).serve({}, {});
+    NotedLeader<Tile, Traits> leader(args, shared, args.notes.data ? notes : nullptr);
+    RowDescriber(args, args.logprobs, request, leader, emitted).write();
+    leader.dismiss_readers();
+  }
+  if (warp_id() == 0) complete_description<WarpLanes>(args, emitted);
 }
 
 }  // namespace specdec::cuda

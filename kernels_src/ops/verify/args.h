@@ -86,14 +86,13 @@ SPECDEC_INLINE void read_node(const VerifyArgs& args, int64_t request, int n, bo
   fill_node(args, n, token.integer(), parent.integer(), node);
 }
 
-// Reads a slot's edits into `edits`, and returns its values, which those may have made invalid.
+// Reads a slot's edits, which may make its values invalid.
 template <class Lanes>
-SPECDEC_INLINE SettingValues with_edits(const VerifyArgs& args, int64_t slot, const Node* nodes,
-                                        SettingValues values, Edits& edits) {
+SPECDEC_INLINE void read_edits(const VerifyArgs& args, int64_t slot, const Node* nodes,
+                               bool is_spoiled, SettingValues& values, Edits& edits) {
   Lanes::store(edits,
                Edits::read<Lanes>(args.edit_tables, slot, args.convention, args.target.first.size,
-                                  nodes, !args.parents.data, values));
-  return values;
+                                  nodes, !args.parents.data, is_spoiled, values));
 }
 
 // Reads a request's settings from memory, one by one.

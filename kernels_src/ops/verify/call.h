@@ -134,6 +134,16 @@ class Call : public Arguments {
     if (describes) read_description();
   }
 
+  // Scratch memory, which specdec_jit gives a call with `Logprobs` on a GPU.
+  void read_notes(VerifyArgs& into) {
+    const Argument notes = next_written("the notes");
+    if (!notes.is_given()) return;
+    into.notes =
+        notes.output<float>({into.requests, into.nodes, 4 * stripe_count(logits.size(-1))});
+    into.notes.step = notes.stride(1);
+    into.notes_are_raw = into.logprobs.of == LogprobsOf::kRaw;
+  }
+
   void read_rule() {
     args.rule = Rule(next_as<int>());
     if (args.ranks.data) args.rule = Rule::kLongest;
@@ -294,6 +304,7 @@ class Call : public Arguments {
     out.top_ids = {{ids.data, ids.stride, ids.entry_step}, ids.step};
     out.top_logprobs = next_lists<float>("out.top_logprobs");
     read_optional(out.entropy, "out.entropy", false, {args.requests, args.nodes});
+    read_notes(args);
   }
 
   template <class T>

@@ -8,10 +8,11 @@ namespace specdec {
 void run(const VerifyArgs& args, const Launch& launch) {
   cpu::for_each_request(args, launch, [&](cpu::Workspace& work, int64_t index) {
     const Span span = span_of(args, index);
-    const SettingValues values(StoredSettings{args, index, span.slot}, settings_read(true, true));
-    const Request request(
-        args, index, span,
-        with_edits<cpu::OneLane>(args, span.slot, work.scratch.nodes, values, work.passes.edits()));
+    SettingValues values(StoredSettings{args, index, span.slot}, settings_read(true, true));
+    read_edits<cpu::OneLane>(args, span.slot, work.scratch.nodes,
+                             args.edit_tables.history.is_spoiled(span.slot), values,
+                             work.passes.edits());
+    const Request request(args, index, span, values);
     if (args.children) {
       for (int row = 0; row < args.nodes; ++row)
         draw_children(args, request, row, work.passes, work.scratch.nodes);

@@ -30,16 +30,17 @@ struct Inputs {
   SPECDEC_INLINE static FirstRows first_rows(const Args& args, uint32_t index, int node) {
     const bool has_q =
         !Traits::kTakesTrees && Traits::kTakesQ && !args.slots.data && node + 1 < args.nodes;
-    const FirstRows rows{args.target.at(index, node).data,
-                         has_q ? args.draft.at(index, node).data : nullptr,
-                         args.allowed.at(index, node).data};
+    FirstRows rows{args.target.at(index, node).data,
+                   has_q ? args.draft.at(index, node).data : nullptr,
+                   args.allowed.at(index, node).data};
     wait_for_inputs(rows.p);
     let_next_kernel_start(args.releases_early);
+    if (Traits::kEdits) rows.slot = span_of(args, index).slot;
     if (!moves_rows(args)) return rows;
     const Span span = span_of(args, index);
     if (node >= span.rows) return {};
     return {rows.p + span.first_row * args.target.row_stride, rows.q,
-            rows.allowed + span.first_row * args.allowed.row_stride};
+            rows.allowed + span.first_row * args.allowed.row_stride, rows.slot};
   }
 
   // By a leader. Each lane fetches one setting and one node, ahead of the readers' flood of loads.
@@ -54,6 +55,7 @@ struct Inputs {
     let_next_kernel_start(args.releases_early);
     const Span span = span_of(args, index);
     if (by_slot) setting = own_setting.at(span.slot).load();
+    const bool is_spoiled = Traits::kEdits && args.edit_tables.history.is_spoiled(span.slot);
     if (!Traits::kDrawsChildren) {
       if (lane_id() < args.nodes)
         fill_node(args, lane_id(), token.integer(), parent.integer(), nodes[lane_id()]);
@@ -63,7 +65,7 @@ struct Inputs {
     }
     SettingValues values(LaneValues<Traits>{setting}, LaneValues<Traits>::kNames);
     if constexpr (Traits::kEdits)
-      values = with_edits<WarpLanes>(args, span.slot, nodes, values, shared_edits());
+      read_edits<WarpLanes>(args, span.slot, nodes, is_spoiled, values, shared_edits());
     return Request(args, index, span, values);
   }
 };

@@ -122,7 +122,8 @@ SPECDEC_INLINE void run_block(const Args& args, const Plan& plan) {
 
   if (warp_id() > 0) {
     Reader<OwnTile, OwnTraits> reader(args, shared, Scratch::staging(nodes, args));
-    return reader.serve(Inputs<OwnTraits, Args>::first_rows(args, index, member));
+    return reader.serve(Inputs<OwnTraits, Args>::first_rows(args, index, member),
+                        args.edit_tables.history);
   }
 
   const uint64_t ticket = draw_ticket(plan.lease);

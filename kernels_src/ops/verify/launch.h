@@ -21,24 +21,28 @@ Kernel<Args, Plan>& kernel_in(const char* cubin) {
 
 // Returns a block's dynamic shared memory, and leaves it only the readers that have room there.
 inline size_t fit_staging(const VerifyArgs& args, const Capacity& capacity, Schedule& schedule) {
+  if (!args.has_edits) return Scratch::bytes(args);
   const int start = Scratch::bytes(args) + Scratch::kStagingAlignment;
   const int room = (capacity.shared_bytes - start) / int(Scratch::kStagedTileBytes);
   if (room < 1) {
     throw std::runtime_error("specdec_jit: this GPU has too little shared memory for " +
                              std::to_string(args.nodes) +
-                             " nodes with penalties, biases, min_tokens or Logprobs");
+                             " nodes with penalties, biases or min_tokens");
   }
   schedule.warps = std::min(schedule.warps, room);
   return start + schedule.warps * Scratch::kStagedTileBytes;
 }
 
-// A few rows are done soonest by the largest blocks. With more, one block fills another's pauses.
+// A processor's warps are divided among its share of the rows, so that all are read at once.
 template <class Args>
-void launch_description(const Args& args, const char* cubin, Stream& stream) {
+void launch_description(Args args, const char* cubin, Stream& stream) {
+  if (!(features_of(args) & kUsesEdits)) args.notes = {};
   Kernel<Args, Plan>& kernel = kernel_in<Args>(cubin);
   const Capacity capacity = kernel.capacity(stream);
   const int64_t rows = args.requests * args.nodes;
-  const int warps = rows > capacity.processors ? capacity.warps / 2 : capacity.block_warps;
+  const int most_blocks = args.notes.data ? 4 : 2;
+  const int warps =
+      capacity.warps / std::min<int>(divide_up(rows, capacity.processors), most_blocks);
   const int forced = stream.launch.schedule.warps;
   Schedule s{1, std::min({forced ? forced : warps - 1, capacity.block_warps - 1,
                           stripe_count(args.target.first.size)})};
@@ -62,8 +66,7 @@ void launch_verify(const Args& args, const Launch& launch) {
     if (!lease) plan.teams = 1;
   }
   Schedule s = choose_schedule(args, capacity, plan.teams, launch.schedule);
-  const size_t shared_bytes =
-      args.has_edits ? fit_staging(args, capacity, s) : Scratch::bytes(args);
+  const size_t shared_bytes = fit_staging(args, capacity, s);
   kernel.launch(stream, capacity, {args.requests * s.teams, s.blocks, s.warps + 1, shared_bytes},
                 args, plan);
   if (describing) launch_description(as_described(args), describing, stream);

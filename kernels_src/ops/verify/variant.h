@@ -31,7 +31,8 @@ struct Traits {
   static constexpr bool kTakesChains = kFeatures & kChains, kTakesTrees = kFeatures & kTrees;
   static constexpr bool kFilters = kFeatures & kUsesFilters, kAnyRule = kFeatures & kEveryRule;
   static constexpr bool kDrawsChildren = kFeatures & kChildren, kEdits = kFeatures & kUsesEdits;
-  static constexpr bool kDescribes = kFeatures & kLogprobs;
+  static constexpr bool kDescribes = kFeatures & kLogprobs, kLists = kDescribes;
+  static constexpr bool kTakesNotes = kEdits && !kDescribes;
   static constexpr Rule kRule = kFeatures & kBlockRule ? Rule::kBlock : Rule::kToken;
 
   // Whether a pass may leave out the tokens of some siblings. Only then do commands carry them.
@@ -49,8 +50,9 @@ inline int features_of(const VerifyArgs& args) {
            kUsesEdits;
   }
   if (is_rare) return drafts | kUsesFilters | kEveryRule;
-  return drafts | (args.has_filters || args.has_edits ? kUsesFilters : 0) |
-         (args.has_edits ? kUsesEdits : 0) |
+  // Only the same variants take notes, without which a chain's rows would be read twice.
+  const bool edits = args.has_edits || (args.notes.data && !is_tree);
+  return drafts | (args.has_filters || edits ? kUsesFilters : 0) | (edits ? kUsesEdits : 0) |
          (is_sampled && args.rule == Rule::kBlock ? kBlockRule : 0);
 }
 

@@ -95,6 +95,12 @@ class FilterBounds {
     return k == 0 || k > 4 * stripes_ ? -INFINITY : bracket(lesser(k, 2 * stripes_ - 2)).low;
   }
 
+  // A logit that top_k tokens reach, if there are that many.
+  SPECDEC_INLINE float under_kth() const {
+    const float low = bracket(filters.top_k).low;
+    return count_from(low) >= filters.top_k ? low : -FLT_MAX;
+  }
+
  private:
   static constexpr float kUnder = 0.9998f;  // a margin that outweighs rounding
 

@@ -16,7 +16,8 @@ struct Cut {
 
 // `Passes` provides, besides what bounds.h needs:
 //   histogram(pass)  counts the tokens of a range of keys into bins
-//   down_to(bin)     afterwards, the `Amount` in that bin and in all those of larger keys
+//   down_to(bin)     afterwards, the `Amount` in that bin and in all those of larger keys, with the
+//   bin's own `is_fine`
 template <class Passes, class Stats>
 class RadixSelect {
  public:
@@ -27,10 +28,13 @@ class RadixSelect {
   SPECDEC_INLINE Cut find() {
     const Filters& filters = bounds_.filters;
     Cut cut{Cutoff::at(-INFINITY), bounds_.mass};
-    if (filters.top_k > 0 || filters.top_p < 1.f) cut = select(filters);
+    if (filters.top_k > 0 || filters.top_p < 1.f) cut = select(filters, lowest_key(filters));
     const float least = bounds_.min_p_cut();
     return least > cut.cutoff.logit ? Cut{Cutoff::at(least), 0.f} : cut;
   }
+
+  // The cut of top-k alone, where even a token whose weight is 0 counts.
+  SPECDEC_INLINE Cutoff find_kth() { return select(bounds_.filters, keys_.of(-FLT_MAX)).cutoff; }
 
  private:
   using Lanes = typename Passes::Lanes;
@@ -38,15 +42,15 @@ class RadixSelect {
   // The bin in which the goal is reached, or else the last one.
   struct Bin {
     bool reaches_goal;
-    bool may_split;  // the goal may be reached before the bin's last token
-    int high_key, low_key;
+    bool may_split;          // the goal may be reached before the bin's last token
+    int high_key, low_key;   // equal if its tokens are known to have one key
     Amount before, through;  // all tokens above the bin, without and with the bin's own
   };
 
   // Goes down from the largest logit until the count reaches top_k, or min-p ends the row. Then it
   // goes down again, until the mass reaches top_p of what that left.
-  SPECDEC_INLINE Cut select(const Filters& filters) {
-    const int top = keys_.of(bounds_.max), bottom = lowest_key(filters);
+  SPECDEC_INLINE Cut select(const Filters& filters, int bottom) {
+    const int top = keys_.of(bounds_.max);
     bool counting = filters.top_k > 0 || filters.min_p_is_first();
     Amount goal = counting ? count_goal(filters.top_k) : mass_goal(filters.top_p, bounds_.mass);
     set_range(top, greater(keys_.of(fminf(guess_cut(counting), bounds_.max)), bottom));
@@ -60,7 +64,7 @@ class RadixSelect {
         set_range(bin.low_key - 1, bottom);
         continue;
       }
-      if (bin.may_split && range_.shift > 0) {  // the bin holds several keys
+      if (bin.may_split && bin.high_key > bin.low_key) {
         above = bin.before;
         set_range(bin.high_key, bin.low_key);
         continue;
@@ -146,12 +150,16 @@ class RadixSelect {
     const Amount through = above + passes_.down_to(bin);
     const Amount before = bin > 0 ? above + passes_.down_to(bin - 1) : above;
     const uint32_t start = uint32_t(bin) << range_.shift;
-    return {found >= 0,
-            found >= 0 && through.count - before.count > 1 && through.count != goal.count,
-            range_.key_at(start),
-            range_.key_at(lesser(start + ((1u << range_.shift) - 1), range_.span)),
-            before,
-            through};
+    const bool may_split =
+        found >= 0 && through.count - before.count > 1 && through.count != goal.count;
+    int high = range_.key_at(start);
+    int low = range_.key_at(lesser(start + ((1u << range_.shift) - 1), range_.span));
+    // Wider logits that came from bfloat16 often tie, and would take more rounds to show it.
+    const int fine_bits = keys_.fine_bits(), fine = (1 << fine_bits) - 1;
+    if (fine_bits > 0 && may_split && !range_.of_ties && range_.shift > 0 &&
+        range_.shift <= fine_bits && !passes_.down_to(bin).is_fine)
+      high = low = high >= 0 ? high & ~fine : low | fine;
+    return {found >= 0, may_split, high, low, before, through};
   }
 
   // Searches groups of bins first, so that a warp needs two steps.

@@ -10,6 +10,7 @@ from vllm.v1.worker.gpu.metrics.logits import get_num_nans
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from ..._launch import launch
+from ..._logprobs import new_notes
 from ..._variants import warm_up
 from .logprobs import Description, Logprobs
 from .part import Batch, Part, upload
@@ -89,7 +90,11 @@ class Step:
             draft = cache.values, cache.row_mapping, owners
             block = plugin.rejection_sampler.use_block_verification
         lengths = slots.list_lengths if settings is slots.adjusted else None
+        described: Any
         asked, described = description or ((None,), ())
+        if described:
+            count = self._batch.inputs.num_reqs if requests is None else len(requests)
+            described = *described, new_notes(logits, count, self._batch.columns)
         inputs = (
             logits, *self._batch.tensors, requests, cu_rows, self._batch.columns, block, *settings,
             None, *draft, slots.temperature, lengths, *asked,
