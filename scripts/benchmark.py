@@ -24,6 +24,7 @@ from bench import (
     cpu,
     host,
     options,
+    proposals,
     schedules,
     softmax,
     sweep,
@@ -131,7 +132,7 @@ def main() -> None:
         return
     rows: dict[str, dict[str, Any]] = {}
     reported: set[tuple[str, str]] = set()
-    groups = softmax, chains, trees, options, whole_requests, adapters
+    groups = softmax, chains, trees, options, whole_requests, proposals, adapters
     for name, make in chain.from_iterable(group.cases() for group in groups):
         if not re.search(args.only, name):
             continue

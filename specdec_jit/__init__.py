@@ -8,6 +8,7 @@ from ._jit.errors import BuildError
 from ._logprobs import Logprobs
 from ._ops.draft import draw_children
 from ._ops.history import TokenHistory
+from ._ops.propose import propose
 from ._ops.sample import sample
 from ._ops.softmax import softmax
 from ._ops.tree_shapes import parents_from_choices, parents_from_links, parents_from_paths
@@ -15,6 +16,7 @@ from ._ops.tree_utils import Compaction, compaction, extract_draft_tokens, tree_
 from ._ops.verify import verify_chain, verify_tree
 from ._result import Finish, Status, VerifyResult
 from ._sampling import Sampling
+from ._sparse import SparseProbs
 from ._variants import warm_up
 from ._vocabulary import DraftVocabulary
 
@@ -26,6 +28,7 @@ __all__ = [
     "Finish",
     "Logprobs",
     "Sampling",
+    "SparseProbs",
     "Status",
     "TokenHistory",
     "VerifyResult",
@@ -35,6 +38,7 @@ __all__ = [
     "parents_from_choices",
     "parents_from_links",
     "parents_from_paths",
+    "propose",
     "sample",
     "softmax",
     "tree_mask",

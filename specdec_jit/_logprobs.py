@@ -51,11 +51,11 @@ def new_fields(logprobs: Logprobs, tokens: torch.Tensor) -> dict[str, torch.Tens
 
 
 def new_notes(logits: torch.Tensor, requests: int, nodes: int) -> torch.Tensor | None:
-    """Scratch memory for `Batch::notes` in rules/request.h: 16 bytes for each stripe of a row."""
+    """Memory for `Batch::notes` in rules/request.h: four floats a stripe, and four to align."""
     if not logits.is_cuda:
         return None
     stripes = min((logits.shape[-1] + _TILE - 1) // _TILE, _STRIPES)
-    return logits.new_empty(requests, nodes, 4 * stripes, dtype=torch.float32)
+    return logits.new_empty(4 * (requests * nodes * stripes + 1), dtype=torch.float32)
 
 
 def values_for(logprobs: Logprobs, out: VerifyResult) -> tuple[tuple[int, int], tuple[object, ...]]:

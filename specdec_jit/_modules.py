@@ -26,6 +26,8 @@ class Feature(enum.IntFlag):
     CHILDREN = 128
     EDITS = 256
     LOGPROBS = 512
+    SPARSE_DRAFTS = 1024
+    PROPOSES = 2048
 
 
 class Packing(enum.IntEnum):
@@ -87,6 +89,7 @@ MODULES = {
     for module in (
         _module("verify", "ops/verify"),
         _module("draft", "ops/draft", backends="ops/verify"),
+        _module("propose", "ops/propose"),
         _module("from_probs", "ops/from_probs"),
         _module("tree_utils", "ops/tree_utils"),
         _module("history", "ops/history"),
@@ -99,30 +102,42 @@ MODULES = {
 # These are the sets that `features_of` in ops/verify/variant.h can return.
 _FIXED_CHAINS = Feature.FIXED_DRAFTS | Feature.CHAINS
 _SAMPLED_CHAINS = Feature.SAMPLED_DRAFTS | Feature.CHAINS
+_SPARSE_CHAINS = Feature.SPARSE_DRAFTS | Feature.CHAINS
 _FIXED_TREES = Feature.FIXED_DRAFTS | Feature.TREES
 _SAMPLED_TREES = Feature.SAMPLED_DRAFTS | Feature.TREES
+_SPARSE_TREES = Feature.SPARSE_DRAFTS | Feature.TREES
 _ALL_OPTIONS = Feature.FILTERS | Feature.EVERY_RULE
-_EXACT_CHAINS = tuple(
-    drafts | filters
-    for drafts in (_FIXED_CHAINS, _SAMPLED_CHAINS, _SAMPLED_CHAINS | Feature.BLOCK_RULE)
-    for filters in (Feature(0), Feature.FILTERS)
+_EXACT_CHAINS = (
+    *(
+        drafts | filters
+        for drafts in (
+            _FIXED_CHAINS,
+            _SAMPLED_CHAINS,
+            _SAMPLED_CHAINS | Feature.BLOCK_RULE,
+            _SPARSE_CHAINS,
+        )
+        for filters in (Feature(0), Feature.FILTERS)
+    ),
+    _SPARSE_CHAINS | Feature.BLOCK_RULE | Feature.FILTERS,
 )
 _OTHERS = (
     _FIXED_TREES,
     _FIXED_TREES | Feature.FILTERS,
-    *(drafts | _ALL_OPTIONS for drafts in (_FIXED_CHAINS, _FIXED_TREES, _SAMPLED_TREES)),
+    *(own | _ALL_OPTIONS for own in (_FIXED_CHAINS, _FIXED_TREES, _SAMPLED_TREES, _SPARSE_TREES)),
 )
-_ANY_CHAIN = _FIXED_CHAINS | _SAMPLED_CHAINS | _ALL_OPTIONS | Feature.EDITS
+_ANY_CHAIN = _FIXED_CHAINS | _SAMPLED_CHAINS | _SPARSE_CHAINS | _ALL_OPTIONS | Feature.EDITS
 _ANYTHING = _ANY_CHAIN | Feature.TREES
 _EDITED_CHAINS = (f | Feature.EDITS for f in _EXACT_CHAINS if Feature.FILTERS in f)
 _LOGPROBS = _FIXED_CHAINS | Feature.TREES | _ALL_OPTIONS | Feature.EDITS | Feature.LOGPROBS
 _SERVING = (*_EXACT_CHAINS, *_EDITED_CHAINS, _LOGPROBS)
+_PROPOSALS = Feature.PROPOSES | Feature.FILTERS, Feature.PROPOSES | Feature.FILTERS | Feature.EDITS
 
 VARIANTS = {
     variants.module: variants
     for variants in (
         Variants("verify", "ops/verify/kernel.cu", _ANYTHING, (*_SERVING, *_OTHERS, _ANYTHING)),
         Variants("draft", "ops/verify/kernel.cu", Feature.CHILDREN, (Feature.CHILDREN,)),
+        Variants("propose", "ops/propose/kernel.cu", _PROPOSALS[-1], _PROPOSALS),
         Variants("vllm", "engines/vllm/kernel.cu", _ANY_CHAIN, _SERVING),
     )
 }

@@ -16,7 +16,7 @@ class Status(enum.IntFlag):
     BAD_TARGET = 1
     """The target row of the last token has a NaN, a +inf, or only -inf. That token is id 0."""
     BAD_DRAFT = 2
-    """A draft row is broken likewise, or gives its own draft no probability. It is ignored."""
+    """A draft row or list is broken, or gives its own draft no probability. It is ignored."""
     BAD_TOKEN = 4
     """A draft id is neither -1 nor in the vocabulary. It counts as -1."""
     BAD_SETTING = 8

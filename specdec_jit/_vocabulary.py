@@ -23,21 +23,22 @@ class DraftVocabulary:
         if draft_to_target.dim() != 1:
             shape = list(draft_to_target.shape)
             raise ValueError(f"draft_to_target must have shape [V], got {shape}")
-        self._size = expect_vocabulary("draft_to_target", draft_to_target)
+        size = expect_vocabulary("draft_to_target", draft_to_target)
         lowest, highest = map(int, draft_to_target.aminmax())
         if lowest < 0 or highest >= MAX_VOCABULARY:
             raise ValueError(f"draft_to_target must hold token ids, got {lowest} to {highest}")
-        if len(draft_to_target.unique()) != self._size:
+        if len(draft_to_target.unique()) != size:
             raise ValueError("draft_to_target maps two draft tokens to one target token")
         self._places = draft_to_target.new_full((highest + 1,), -1, dtype=torch.int32)
-        self._places[draft_to_target] = torch.arange(self._size).to(self._places)
+        self._places[draft_to_target] = torch.arange(size).to(self._places)
+        self._ids = draft_to_target.to(torch.int32, copy=True)
 
 
-def places_of(vocabulary: DraftVocabulary | None) -> tuple[torch.Tensor | None, int]:
-    """Return what the kernels take: each target token's column, and the number of columns."""
+def maps_of(vocabulary: DraftVocabulary | None) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """Return what the kernels take: each target token's column, and each column's target token."""
     if vocabulary is None:
-        return None, 0
+        return None, None
     if not isinstance(vocabulary, DraftVocabulary):
         name = type(vocabulary).__name__
         raise TypeError(f"draft_vocabulary must be a specdec_jit.DraftVocabulary, got {name}")
-    return vocabulary._places, vocabulary._size
+    return vocabulary._places, vocabulary._ids

@@ -1,7 +1,7 @@
 // Counter-based randomness: every random number is a pure function of what it is for.
 #pragma once
 
-#include "core/portable.h"
+#include "core/row.h"
 
 namespace specdec {
 
@@ -77,6 +77,22 @@ struct Noise {
     return boost(stream & kBackup ? w.y : w.x);
   }
   SPECDEC_INLINE float token_boost(int place) const { return boost(words(3 << 16 | place).x); }
+
+  // The three races by number: the stripe, lane or place by which a token enters one, and its
+  // boost.
+  static constexpr int kLevels = 3;
+
+  SPECDEC_INLINE static int entrant_of(uint32_t token, int level) {
+    if (level < 2) return level == 0 ? token / kTileSize % kStripes : token / kRunSize % kLanes;
+    const int place = token % kTileSize / (kRunSize * kLanes) * kRunSize + token % kRunSize;
+    return token / (kTileSize * kStripes) * kLaneSize + place;
+  }
+
+  SPECDEC_INLINE float boost_of(uint32_t entrant, int level) const {
+    const Words w = words(level + 1 << 16 | (level == 0 ? entrant % kLanes : entrant));
+    const int word = level == 0 ? entrant / kLanes : 0;
+    return boost(word == 0 ? w.x : word == 1 ? w.y : word == 2 ? w.z : w.w);
+  }
 
  private:
   static constexpr uint32_t kBackup = 1u << 30;

@@ -18,6 +18,8 @@
 #define SPECDEC_NO_UNROLL
 #endif
 
+#define SPECDEC_RARELY(condition) __builtin_expect(bool(condition), 0)
+
 namespace specdec {
 
 constexpr float kLn2 = 0.69314718056f, kLog2E = 1.44269504089f;

@@ -109,15 +109,20 @@ struct ListOutput {
   }
 };
 
-// The same for int32 or int64.
-struct IdListOutput {
+// A [requests, columns, entries] tensor of int32 or int64.
+struct IdLists {
   Ids entries;  // of column 0
   int64_t step;
 
-  SPECDEC_INLINE void put(int64_t request, int column, int entry, int value) const {
-    Ids own = entries;
+  // Its row 0 is that list.
+  SPECDEC_INLINE Ids at(int64_t request, int column) const {
+    Ids own = entries.of_row(request);
     own.data += column * step;
-    own.set(request, entry, value);
+    return own;
+  }
+
+  SPECDEC_INLINE void put(int64_t request, int column, int entry, int value) const {
+    at(request, column).set(0, entry, value);
   }
 };
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 
 namespace specdec::cpu {
 
@@ -16,6 +17,8 @@ struct OneLane {
   }
 
   static bool any(bool own) { return own; }
+  static int most(int own) { return own; }
+  static float total(float own) { return own; }
 
   template <class Action>
   static void each(int count, Action action) {
@@ -42,6 +45,23 @@ struct OneLane {
     each(count, [&](int i) { total += value(i); });
     return total;
   }
+
+  template <class Speed>
+  static int fastest(int count, Speed speed) {
+    int winner = -1;
+    float best = 0.f;
+    each(count, [&](int i) {
+      if (const float own = speed(i); own > best) winner = i, best = own;
+    });
+    return winner;
+  }
+
+  template <class Load, class Use>
+  static void gather(int count, Load load, Use use) {
+    each(count, [&](int i) { use(i, load(i)); });
+  }
+
+  static int exchange(int& place, int value) { return std::exchange(place, value); }
 
   template <class Value, class Put>
   static void scan(int count, Value value, Put put) {

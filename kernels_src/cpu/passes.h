@@ -3,6 +3,7 @@
 
 #include "cpu/lanes.h"
 #include "cpu/summary.h"
+#include "rules/draft_list.h"
 #include "rules/walk.h"
 
 namespace specdec::cpu {
@@ -13,10 +14,11 @@ class Passes {
   using Lanes = OneLane;
   static constexpr bool kTakesQ = true, kTakesFixed = true, kTakesTrees = true, kTakesChains = true,
                         kFilters = true, kEdits = true, kAnyRule = true, kMapsVocabulary = true,
-                        kTakesNotes = false;
+                        kTakesLists = true, kTakesNotes = false;
   static constexpr Rule kRule = Rule::kToken;
 
   Edits& edits() { return edits_; }
+  DraftList& draft_list() { return draft_list_; }
 
   void start(const Pass&) const {}
 
@@ -70,6 +72,8 @@ class Passes {
 
   Shortlist& shortlist() { return shortlist_; }
 
+  static float drawn_logit(const ScaledRow& p, int token) { return p.logit(token); }
+
   Amount down_to(int bin) const { return bins_[bin]; }
 
   void keep_stripe_stats(const Pass& stats, float max) {
@@ -115,18 +119,21 @@ class Passes {
 
   static int draw_from_p(const Pass& stats, const float* masses, float max, const Noise& noise) {
     return draw(masses, stats.p.row.size, noise, [&](Tile& tile) {
-      load(in_own_order(stats.p), stats.without, tile);
+      load(stats.p, {stats.without, stats.listed}, tile);
       weigh(tile, max, stats.p.scale, 1.f);
     });
   }
 
   Reductions row_stats(const Pass& pass) {
-    p_.read(in_own_order(pass.p), pass.without);
+    p_.read(pass.p, {pass.without}, pass.listed);
     Reductions found{{p_.max, p_.mass, p_.argmax}, {}};
-    if (pass.with_q) {
+    if (pass.with_q) found.p.token = kNone;
+    if (pass.listed.ids.data) {
+      if (is_finite(p_.max)) found.q.token = draw_from_p(pass, p_.unlisted, p_.max, pass.noise);
+    } else if (pass.with_q) {
       Summary q;
-      q.read(in_own_order(pass.q), {});
-      found.p.token = kNone, found.q = {q.max, q.mass, q.argmax};
+      q.read(in_own_order(pass.q));
+      found.q = {q.max, q.mass, q.argmax};
     } else if (pass.draws && pass.p.scale != 0.f && is_finite(p_.max)) {
       found.p.token = draw_from_p(pass, p_.masses, p_.max, pass.noise);
     }
@@ -137,11 +144,11 @@ class Passes {
     const ScaledRow &p = pass.p, &q = pass.q;
     const int size = greater(p.row.size, q.vocabulary_map.data ? 0 : q.row.size);
     const auto fill = [&](Tile& tile) {
-      load(p, pass.without, tile);
+      load(p, {pass.without, pass.listed}, tile);
       apply(pass.cutoff, tile);
       weigh(tile, p.max, p.scale, p.factor);
       Tile taken(tile.first / kTileSize, size);
-      if (pass.with_q) load(q, pass.without, taken), weigh(taken, q.max, q.scale, q.factor);
+      if (pass.with_q) load(q, {pass.without}, taken), weigh(taken, q.max, q.scale, q.factor);
       if (!pass.with_q) std::fill_n(taken.values, taken.count, 0.f);
       subtract(tile, taken);
       if (pass.entropy)
@@ -164,6 +171,7 @@ class Passes {
 
   Edits edits_{};
   Shortlist shortlist_;
+  DraftList draft_list_;
   Summary p_;  // of the last kRowStats
   int stripe_count_ = 0;
   StripeStats stripes_[kStripes] = {};

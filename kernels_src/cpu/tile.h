@@ -54,8 +54,26 @@ SPECDEC_VECTORISED void mask(const uint32_t* __restrict allowed, int count,
   }
 }
 
+// The tokens that a pass takes for impossible.
+struct Hidden {
+  Siblings siblings;
+  TokenLists listed;
+
+  // Returns whether the tile has any.
+  bool hide_in(Tile& tile) const {
+    bool found = false;
+    const auto hide = [&](uint64_t token) {
+      if (token - tile.first < uint64_t(tile.count))
+        tile.values[token - tile.first] = -INFINITY, found = true;
+    };
+    siblings.each([&](int, int token) { hide(token); });
+    for (int i = 0; i < listed.count; ++i) hide(listed.ids.get(0, i));
+    return found;
+  }
+};
+
 // Fills the tile with logits.
-static void load(const ScaledRow& scaled, const Siblings& without, Tile& tile) {
+static void load(const ScaledRow& scaled, const Hidden& hidden, Tile& tile) {
   const Row& row = scaled.row;
   if (row.step != row.width() || row.holds_probabilities || scaled.vocabulary_map.data) {
     for (int i = 0; i < tile.count; ++i) tile.values[i] = row.decode(scaled.load(tile.first + i));
@@ -73,10 +91,7 @@ static void load(const ScaledRow& scaled, const Siblings& without, Tile& tile) {
       OneLane::each(history.length(index), [&](int i) { action(history.tiles[index].list[i]); });
     });
   }
-  without.each([&](int, int token) {
-    if (uint32_t(token - tile.first) < uint32_t(tile.count))
-      tile.values[token - tile.first] = -INFINITY;
-  });
+  hidden.hide_in(tile);
 }
 
 // NaN if any value is. Floats are compared as ints here, as only those reductions are vectorised.

@@ -4,14 +4,17 @@
 
 #include "rules/filters/node_filter.h"
 #include "rules/request.h"
+#include "rules/sparse_residual.h"
 
 namespace specdec {
 
 // `Passes` is the backend. It provides:
 //   start(pass), finish(pass)  a pass and its result; on a GPU, work between the two is free
+//   drawn_logit(p, token)      the logit of the token that was drawn last
 //   as_compiled(row)           the same row, with constants for what the backend was compiled for
 //   Lanes                      what the walk runs on
-//   kTakesQ, kTakesFixed       whether calls may come with q, and without
+//   kTakesQ, kTakesFixed       whether calls may come with a dense q, and without any
+//   kTakesLists, draft_list()  whether they may come with a sparse q, and room for one node's
 //   kTakesTrees, kTakesChains  likewise
 //   kMapsVocabulary            whether q may number its tokens differently
 //   kFilters                   whether they may use top-k, top-p and min-p
@@ -24,6 +27,7 @@ class Distributions {
   using Real = float;
   using Lanes = typename Passes::Lanes;
   static constexpr bool kFilters = Passes::kFilters;
+  static constexpr bool kSampled = Passes::kTakesQ || Passes::kTakesLists;
 
   SPECDEC_INLINE Distributions(const Batch& batch, const Request& request, Passes& passes,
                                Tree<Lanes> tree)
@@ -37,7 +41,7 @@ class Distributions {
   // A rule that does not apply to a request gives way to the match or token rule.
   SPECDEC_INLINE Rule rule() const {
     if (!Passes::kAnyRule) return Passes::kRule;
-    if (Passes::kTakesQ && batch_.rule == Rule::kBlock) return Rule::kBlock;
+    if (kSampled && batch_.rule == Rule::kBlock) return Rule::kBlock;
     if (Passes::kTakesFixed && batch_.rule == Rule::kTypical && request_.scale > 0.f)
       return Rule::kTypical;
     const bool longest =
@@ -55,48 +59,72 @@ class Distributions {
   SPECDEC_INLINE void open(int node) {
     const int child = tree_.first_child(node);
     const Pass pass = row_stats_of(node, child);
-    uint32_t p_bits = 0, q_bits = 0;
-    float coin = 0.f;
-    if (pass.with_q) {
-      p_bits = pass.p.load(tree_.nodes[child].token);
-      q_bits = pass.q.load(tree_.nodes[child].token);
-      coin = noise(Purpose::kAccept, child).coin();
-    }
+    const bool is_listed = pass.with_q && is_sparse();
+    const bool is_dense = Passes::kTakesQ && pass.with_q && !is_listed;
+    if (is_listed) read_list(node);
     const int draft = pass.with_q ? tree_.nodes[child].token : kNone;
+    uint32_t p_bits = 0, q_bits = 0;
+    if (pass.with_q) p_bits = pass.p.load(draft);
+    if (is_dense) q_bits = pass.q.load(draft);
+    const float coin = pass.with_q ? noise(Purpose::kAccept, child).coin() : 0.f;
     // An edit waits for memory itself, so it is made during the pass.
-    const float edited = Passes::kEdits ? pass.p.decode(draft, p_bits) : 0.f;
+    float p_logit = Passes::kEdits && pass.with_q ? pass.p.decode(draft, p_bits) : 0.f;
     const auto [p, q] = passes_.finish(pass);
     last_opened_ = node;
     if (!is_finite(p.max)) return Lanes::store(tree_.nodes[node].opened, {kBadTarget, 0});
 
     OpenedNode opened{
-        0, p.token, p.max, p.mass, q.max, q.mass, 0, 0, coin, p.mass, Cutoff::at(-INFINITY)};
+        0, p.token, p.max, p.mass, {q.max}, q.mass, 0, 0, coin, p.mass, Cutoff::at(-INFINITY)};
     const int token = pass.with_q ? tree_.nodes[child].token : p.token;
-    const float p_logit = Passes::kEdits ? edited : pass.p.row.decode(p_bits);
-    if (pass.with_q) {
+    if (!Passes::kEdits && pass.with_q) p_logit = pass.p.row.decode(p_bits);
+    if (is_dense) {
       if (!is_finite(q.max)) opened.status = kBadDraft;
-      opened.first_p = p_of(opened, token, p_logit);
       opened.first_q = q_of(opened, pass.q.row.decode(q_bits));
+    } else if (is_listed) {
+      if (passes_.draft_list().count() == 0) opened.status = kBadDraft;
+      opened.unlisted = q.token, opened.first_q = q_of(entry_of(child));
     }
+    if (pass.with_q) opened.first_p = p_of(opened, token, p_logit);
     Lanes::store(tree_.nodes[node].opened, opened);
     if constexpr (kFilters) {
       if (request_.scale > 0.f && request_.filters.any()) {
-        filter(node, child, {token, pass.with_q ? p_logit : pass.p.logit(token)});
+        filter(node, child, {token, pass.with_q ? p_logit : passes_.drawn_logit(pass.p, token)});
       }
     }
+  }
+
+  SPECDEC_INLINE void attend(int node) {
+    if (!has_list(node) || tree_.first_child(node) == kNone) return;
+    DraftList& list = passes_.draft_list();
+    if (!list.is_of(node)) read_list(node);
+    list.template read_p_logits<Lanes>(pass_over(node, Pass::kRowStats).p);
+  }
+
+  SPECDEC_INLINE bool knows(int node, int child) const {
+    return !Passes::kTakesTrees || !has_list(node) || entry_of(child).token != kNone;
   }
 
   SPECDEC_INLINE Chance<float> chance(int node, int child) const {
     const OpenedNode& opened = tree_.nodes[node].opened;
     if (is_first(node, child)) return {opened.first_p, opened.first_q};
-    const Pass pass = pass_over(node, Pass::kRowStats);
     const int token = tree_.nodes[child].token;
+    if (has_list(node) || !(Passes::kTakesQ || Passes::kTakesFixed)) {
+      const DraftList::Entry entry = entry_of(child);
+      return {p_of(opened, token, entry.p_logit), q_of(entry)};
+    }
+    const Pass pass = pass_over(node, Pass::kRowStats);
     const uint32_t p_bits = pass.p.load(token), q_bits = Passes::kTakesQ ? pass.q.load(token) : 0;
     return {p_of(opened, token, pass.p.decode(token, p_bits)),
             q_of(opened, pass.q.row.decode(q_bits))};
   }
 
   SPECDEC_INLINE Residual<float> residual(int node, float w, float tau, const Siblings& without) {
+    if (Passes::kTakesLists && (!Passes::kTakesQ || is_sparse())) {
+      // Most such sums are for the next sibling, so the draw is left to `redeem`.
+      const Siblings fixed = Passes::kTakesTrees ? without : Siblings{};
+      const float mass = sparse_residual(node, w, tau, fixed).mass();
+      return {mass, mass > 0.f ? fixed.begin : kNone};
+    }
     Pass pass = residual_of(node, tree_.nodes[node].opened, w, tau);
     if (Passes::kTakesTrees) pass.without = without;
     // Under the token rule, a chain ends with this draw and has no use for the mass.
@@ -106,7 +134,25 @@ class Distributions {
     return {reduction.mass, reduction.token};
   }
 
+  // With a sparse q the ticket is the first fixed sibling, or 0. Otherwise it is the token itself.
+  SPECDEC_INLINE int redeem(int node, float w, float tau, int ticket) {
+    if (!has_list(node)) return ticket;
+    const bool has_fixed = Passes::kTakesTrees && ticket > 0;
+    const auto left = sparse_residual(
+        node, w, tau,
+        has_fixed ? tree_.siblings(node, ticket, tree_.size) : Siblings{nullptr, 0, 0, 0});
+    const int token = left.draw(noise(Purpose::kRedraw, node).backup());
+    return token == left.kUnlisted ? draw_unlisted(node) : token;
+  }
+
   SPECDEC_INLINE float q_without(int node, const Siblings& without) {
+    if (Passes::kTakesLists && (!Passes::kTakesQ || is_sparse())) {
+      const DraftList& list = passes_.draft_list();
+      float rest = 0.f;
+      Lanes::each(list.count(),
+                  [&](int i) { rest += without.hold(list[i].token) ? 0.f : q_of(list[i]); });
+      return Lanes::total(rest);
+    }
     // The rest of q is summed as max(0 + q, 0).
     Pass pass = residual_of(node, tree_.nodes[node].opened, 0.f, -1.f);
     pass.cutoff = Cutoff::at(INFINITY);
@@ -140,7 +186,49 @@ class Distributions {
   }
 
  private:
-  SPECDEC_INLINE bool is_sampled() const { return Passes::kTakesQ && request_.draft_scale > 0.f; }
+  SPECDEC_INLINE bool is_sampled() const { return kSampled && request_.draft_scale > 0.f; }
+
+  SPECDEC_INLINE bool is_sparse() const {
+    return Passes::kTakesLists && is_sampled() && (!Passes::kTakesQ || batch_.has_lists());
+  }
+
+  // Whether the node has a list, which may be a bad one.
+  SPECDEC_INLINE bool has_list(int node) const {
+    return is_sparse() && tree_.nodes[node].opened.token == kNone;
+  }
+
+  SPECDEC_INLINE void read_list(int node) {
+    const int64_t slot = request_.span.slot;
+    passes_.draft_list().template read<Lanes>(node, batch_.list_at(slot, node),
+                                              batch_.listed_probs.at(slot, node),
+                                              batch_.target.first.size);
+  }
+
+  SPECDEC_INLINE DraftList::Entry entry_of(int child) const {
+    return passes_.draft_list().template find<Lanes>(tree_.nodes[child].token);
+  }
+
+  SPECDEC_INLINE auto sparse_residual(int node, float w, float tau, const Siblings& without) const {
+    const auto p_of_entry = [this, node](const DraftList::Entry& entry) {
+      return p_of(tree_.nodes[node].opened, entry.token, entry.p_logit);
+    };
+    return SparseResidual<Lanes, decltype(p_of_entry)>(passes_.draft_list(), p_of_entry, w, tau,
+                                                       without);
+  }
+
+  // The draw of the first pass serves unless the filters drop it, or the list was bad.
+  SPECDEC_INLINE int draw_unlisted(int node) {
+    const OpenedNode& opened = tree_.nodes[node].opened;
+    Pass pass = residual_of(node, opened, 1.f, 0.f);
+    if (!opened.status) {
+      const int token = opened.unlisted;
+      if (!kFilters || token == kNone || !request_.filters.any()) return token;
+      if (opened.cut.keeps(token, pass.p.logit(token))) return token;
+      pass.listed = batch_.list_at(request_.span.slot, node);
+    }
+    pass.noise = pass.noise.again(1);
+    return run(pass).token;
+  }
 
   SPECDEC_INLINE bool is_first(int node, int child) const {
     if (Passes::kTakesFixed && !is_sampled()) return false;
@@ -158,6 +246,10 @@ class Distributions {
 
   SPECDEC_INLINE float q_of(const OpenedNode& opened, float logit) const {
     return weight(logit, opened.q_max, request_.draft_scale) * reciprocal(opened.q_mass);
+  }
+
+  SPECDEC_INLINE float q_of(const DraftList::Entry& entry) const {
+    return entry.token == kNone ? 0.f : entry.q * reciprocal(passes_.draft_list().total());
   }
 
   SPECDEC_INLINE Noise noise(Purpose purpose, int node) const {
@@ -196,7 +288,9 @@ class Distributions {
     pass.argmax = request_.scale == 0.f;
     pass.with_q = is_sampled() && child != kNone;
     pass.draws = !pass.with_q && !pass.argmax;
-    if (!is_sampled() || node == 0) {
+    if (pass.with_q && is_sparse()) {
+      pass.listed = batch_.list_at(request_.span.slot, node);
+    } else if (!is_sampled() || node == 0) {
       // `sample` uses this stream at the same position, so fixed drafts cannot change the text.
       pass.noise =
           Noise::of(request_.key, request_.offset + tree_.depth_of(node), Purpose::kSample, 0);

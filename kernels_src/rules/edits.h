@@ -25,7 +25,28 @@ struct EditTables {
   Ids biases;  // real numbers, laid out like `biased`
 };
 
-// Those of one request. A node's row also counts the drafts on the path to that node.
+// One request's three penalties. They are applied to every entry of its history, so this has no
+// branch, and a GPU gets the numbers in one load.
+struct alignas(16) Penalties {
+  float repetition, inverse, presence, frequency;
+
+  // `drafted` is how often the token is on the path.
+  SPECDEC_INLINE float apply(float logit, Seen seen, int drafted, Convention convention) const {
+    const bool is_sglang = convention == Convention::kSglang;
+    const int count = seen.count() + drafted;
+    const float by_frequency = frequency * float(count), by_presence = count ? presence : 0.f;
+    const float before = is_sglang ? logit - (by_frequency + by_presence) : logit;
+    // vLLM multiplies by the reciprocal. One correction makes that the rounded quotient.
+    const float product = before * inverse;
+    const float quotient = fmaf(fmaf(-product, repetition, before), inverse, product);
+    const float divided = convention == Convention::kVllm ? product : quotient;
+    const float repeated = before > 0.f ? divided : before * repetition;
+    const float after = (count != 0) | (seen.in_prompt() & !is_sglang) ? repeated : before;
+    return is_sglang ? after : after - by_frequency - by_presence;
+  }
+};
+
+// The edits of one request. A node's row also counts the drafts on the path to that node.
 class Edits {
  public:
   Edits() = default;
@@ -39,10 +60,12 @@ class Edits {
                                    SettingValues& values) {
     Edits e{};
     e.nodes_ = nodes, e.is_chain_ = is_chain, e.convention_ = convention;
-    e.repetition_ = values.real[kRepetitionPenalty], e.inverse_ = exact_reciprocal(e.repetition_);
-    e.presence_ = values.real[kPresencePenalty], e.frequency_ = values.real[kFrequencyPenalty];
+    const float repetition = values.real[kRepetitionPenalty],
+                presence = values.real[kPresencePenalty],
+                frequency = values.real[kFrequencyPenalty];
+    e.penalties_ = {repetition, exact_reciprocal(repetition), presence, frequency};
     e.min_tokens_ = int(lesser<int64_t>(values.integer[kMinTokens], kMaxNodes));
-    const bool is_penalised = (e.repetition_ != 1.f) | (e.presence_ != 0.f) | (e.frequency_ != 0.f);
+    const bool is_penalised = (repetition != 1.f) | (presence != 0.f) | (frequency != 0.f);
     if (is_penalised) e.history_ = tables.history.of_slot(slot);
     values.are_valid &= !(is_penalised & is_spoiled);
     e.stops_ = {tables.stops.ids.of_row(slot), e.min_tokens_ > 0 ? tables.stops.count : 0};
@@ -53,7 +76,8 @@ class Edits {
       return token == -1 ? 0 : is_valid ? i + 1 : INT32_MAX;
     });
     values.are_valid &= e.biased_.count != INT32_MAX;
-    e.any_ = values.are_valid && (e.history_.tiles || e.biased_.count || e.stops_.count);
+    e.has_lists_ = e.biased_.count || e.stops_.count;
+    e.any_ = values.are_valid && (e.history_.tiles || e.has_lists_);
     return e;
   }
 
@@ -62,9 +86,10 @@ class Edits {
 
   // Edits one token's logit. `seen` is its entry in the history.
   SPECDEC_INLINE float apply(int node, int token, Seen seen, float logit) const {
+    const auto penalise = [&] { logit = penalised(logit, seen, on_path(node, token).count); };
     if (token < 0) return logit;
-    in_order([&] { each_place_of(token, biased_, [&](int i) { logit += bias(i); }); },
-             [&] { logit = penalised(logit, seen, on_path(node, token).count); });
+    if (!SPECDEC_RARELY(has_lists_)) return penalise(), logit;
+    in_order([&] { each_place_of(token, biased_, [&](int i) { logit += bias(i); }); }, penalise);
     if (is_too_short(node)) each_place_of(token, stops_, [&](int) { logit = -INFINITY; });
     return logit;
   }
@@ -73,6 +98,15 @@ class Edits {
   // `each_seen(action)` shares the tile's entries in the history out among the lanes.
   template <class Lanes, class Logits, class EachSeen>
   SPECDEC_INLINE void apply(int node, int tile, Logits logits, EachSeen each_seen) const {
+    const Penalties penalties = penalties_;
+    const Convention convention = convention_;
+    bool has_drafts = false;
+    Lanes::each(node, [&](int i) { has_drafts |= place_in(tile, nodes_[i + 1].token) != kNone; });
+    if (!SPECDEC_RARELY(Lanes::any(has_drafts | has_lists_))) {
+      return each_seen([&](Seen seen) {
+        logits[seen.place()] = penalties.apply(logits[seen.place()], seen, 0, convention);
+      });
+    }
     const auto each_listed = [&](const TokenLists& list, auto action) {
       const auto place = [&](int i) { return place_in(tile, list.ids.get(0, i)); };
       Lanes::each_in_order(list.count, place, action);
@@ -101,20 +135,7 @@ class Edits {
   }
 
   SPECDEC_INLINE float penalised(float logit, Seen seen, int drafted) const {
-    const bool is_sglang = convention_ == Convention::kSglang;
-    const int count = seen.count() + drafted;
-    const float by_frequency = frequency_ * float(count), by_presence = count ? presence_ : 0.f;
-    if (is_sglang) logit -= by_frequency + by_presence;
-    if (count || (seen.in_prompt() && !is_sglang))
-      logit = logit > 0.f ? divided(logit) : logit * repetition_;
-    return is_sglang ? logit : logit - by_frequency - by_presence;
-  }
-
-  // vLLM multiplies by the reciprocal. One correction makes that the rounded quotient.
-  SPECDEC_INLINE float divided(float logit) const {
-    const float product = logit * inverse_;
-    if (convention_ == Convention::kVllm) return product;
-    return fmaf(fmaf(-product, repetition_, logit), inverse_, product);
+    return penalties_.apply(logit, seen, drafted, convention_);
   }
 
   template <class Lanes, class Logits, class EachSeen>
@@ -176,14 +197,14 @@ class Edits {
 
   SPECDEC_INLINE float bias(int i) const { return biases_.at(0, i).load().real(); }
 
+  Penalties penalties_;
   const Node* nodes_;
   History history_;
   TokenLists biased_, stops_;
   Ids biases_;
-  float repetition_, inverse_, presence_, frequency_;
   int min_tokens_;
   Convention convention_;
-  bool is_chain_, any_;
+  bool is_chain_, has_lists_, any_;
 };
 
 }  // namespace specdec

@@ -146,6 +146,10 @@ struct Pass {
   bool argmax;       // the token of kRowStats is the first with the largest logit
   Siblings without;  // tokens that count as impossible in both rows
 
+  // The tokens of a sparse q, or null. With `with_q`, kRowStats reads p without them in place of q,
+  // and draws from that. In kResidual they count as impossible.
+  TokenLists listed;
+
   // In kRowStats, see `Batch::notes`. They describe p as the pass reads it, unless they are raw.
   float* notes;
   bool has_raw_notes;

@@ -11,7 +11,7 @@ namespace specdec {
 // The rows of a batch, and the rule that judges its drafts.
 struct Batch {
   Rows target;
-  Rows draft;       // null for fixed drafts
+  Rows draft;       // null unless q is dense
   int token_limit;  // ids from here up are in neither vocabulary
   Drafting drafting;
   Rule rule;
@@ -27,6 +27,17 @@ struct Batch {
   // and node, so that its second launch needs to read few of those.
   Output<float> notes;
   bool notes_are_raw;
+
+  // A sparse q has a list of ids for each slot and node, and a probability for each id.
+  IdLists listed_ids;
+  Rows listed_probs;
+
+  SPECDEC_ANYWHERE bool has_lists() const { return listed_ids.entries.data; }
+  SPECDEC_ANYWHERE bool has_q() const { return draft.first.data || has_lists(); }
+
+  SPECDEC_INLINE TokenLists list_at(int64_t slot, int node) const {
+    return {listed_ids.at(slot, node), listed_probs.first.size};
+  }
 };
 
 // Where a request's inputs are.
@@ -62,6 +73,7 @@ struct Request {
     filters = {top_k > 0 && top_k < batch.target.first.size ? int(top_k) : 0, values.real[kTopP],
                values.real[kMinP], batch.convention};
     draft_scale = 0.f;
+    if (batch.has_lists() && scale > 0.f) draft_scale = 1.f;
     if (batch.draft.first.data && scale > 0.f) {
       draft_scale =
           batch.draft.first.holds_probabilities ? 1.f : scale_of(values.real[kDraftTemperature]);

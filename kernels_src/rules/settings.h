@@ -2,7 +2,8 @@
 // kernel a call needs once it uses that setting.
 //
 // To add a setting, add a row here and a field to specdec_jit.Sampling, in the same position. The
-// rules then find its value in `SettingValues`.
+// rules then find its value in `SettingValues`. The rows after the keywords depend on each other,
+// so `read_edits` in ops/verify/call.h reads them by name.
 #pragma once
 
 #include "core/row.h"

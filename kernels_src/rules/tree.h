@@ -50,7 +50,11 @@ struct OpenedNode {
   int status;
   int token;  // a draw from p, or kNone if the node has sampled children to try first
   float p_max, p_mass;
-  float q_max, q_mass;
+  union {
+    float q_max;
+    int unlisted;  // with a sparse q: a draw from the tokens of p that it lacks, before any filter
+  };
+  float q_mass;
   float first_p, first_q;  // the two probabilities of the first child's token
   float first_coin;
   float kept_mass;  // of the tokens that `cut` keeps
@@ -102,16 +106,27 @@ struct Siblings {
       if (const int token = token_of(n); token >= 0) action(n, token);
     }
   }
+
+  SPECDEC_INLINE bool hold(int token) const {
+    bool found = false;
+    each([&](int, int own) { found |= own == token; });
+    return found;
+  }
 };
 
 // `Lanes` is whatever runs the walk: one CPU thread, or a warp whose lanes all hold the same state.
 //   first(begin, end, test)  the lowest index that passes, or kNone
-//   any(own)                 whether that holds in some lane
+//   any(own), most(own), total(own)
+//                            of what each lane holds: whether some is true, the largest, and the
+//                            sum
 //   each(count, action)      the action for every index, in any order
 //   each_in_order(count, key, action)
 //                            action(i, key(i)) unless that key is kNone; in order, for equal keys
 //   largest(count, value)    the largest of the int values, or 0
 //   sum(count, value)        the sum of the int64 values
+//   fastest(count, speed)    the lowest index of the highest speed, or kNone if all are 0
+//   gather(count, load, use) use(i, load(i)) for every index, with several loads in flight
+//   exchange(place, value)   stores the int atomically, and returns what was there
 //   scan(count, value, put)  put(i, the sum of the values up to and including that of i)
 //   store(place, value)      a write that all lanes see afterwards
 template <class Lanes>

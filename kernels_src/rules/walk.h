@@ -4,7 +4,11 @@
 //   Real                             the arithmetic type
 //   chance(node, child)              {p, q} of the child's token under the node's rows
 //   residual(node, w, tau, without)  the total of max(w p - tau q, 0) over all tokens but those of
-//                                    some children, and a draw from it (kNone if it is empty)
+//                                    some children, and a ticket for a draw from it (kNone if it is
+//                                    empty)
+//   redeem(node, w, tau, ticket)     the token of that draw, or kNone if there is none after all
+//   attend(node)                     comes before these, except for the chance of a sampled first
+//   child knows(node, child)               whether q has a place for the child's token
 //   q_without(node, without)         the total of q over all tokens but those of some children
 //   accepts(node, child, bound)      whether the child's own uniform coin is under the bound
 //   stops(node, bound)               whether the node's own uniform coin is
@@ -46,6 +50,16 @@ template <class Real>
 struct Residual {
   Real mass;
   int token;
+};
+
+// The answers for a q that is a whole row, where a residual's ticket is its token.
+struct DenseAnswers {
+  template <class Real>
+  SPECDEC_INLINE static int redeem(int, Real, Real, int ticket) {
+    return ticket;
+  }
+  SPECDEC_INLINE static void attend(int) {}
+  SPECDEC_INLINE static bool knows(int, int) { return true; }
 };
 
 // The state of a node with sampled children. After any number of them have failed, what is left
@@ -175,7 +189,6 @@ class Walk {
     for (Visit<Real> v = first_visit(opened);;) {
       const int child = v.closed ? kNone : tree_.next_child(node, v.tried);
       const bool all_failed = child == kNone;
-      const Real q_left = all_failed ? 0 : classify(dists, v, child);
       const Real slack = 1 - v.weight;  // the chance that the path to this node is not granted
 
       // The node's coin is tried against an upper bound on the mass before it is tried against the
@@ -185,11 +198,18 @@ class Walk {
         v = ascend();
         continue;
       }
+      const bool is_plain_first =
+          tree_.is_chain || (v.tried == node && drafting_ != Drafting::kMixed);
+      if (all_failed || !is_plain_first) dists.attend(node);
+      const Real q_left = all_failed ? 0 : classify(dists, v, child);
       if (!v.summed && (all_failed || v.at_fixed || v.tau > 0)) {
         sum(dists, v, child);
         if (all_failed && slack > 0) continue;
       }
-      if (all_failed && v.rest.token != kNone) return end(v.rest.token);
+      if (all_failed && v.rest.token != kNone) {
+        const int drawn = dists.redeem(node, v.weight, v.tau, v.rest.token);
+        if (drawn != kNone) return end(drawn);
+      }
       if (all_failed || !(v.mass + slack > 0)) {
         if (v.closed && v.tau == 0) return end(0);
         v = visit_without_children();
@@ -287,7 +307,8 @@ class Walk {
     return chance;
   }
 
-  SPECDEC_INLINE Real take_fixed(Distributions& dists, Visit<Real>& v, int child) const {
+  SPECDEC_INLINE Real take_fixed(Distributions& dists, Visit<Real>& v, int child) {
+    if (!dists.knows(node, child)) status |= kBadDraft;
     const Real own = left_of_fixed(dists, v, child), chance = own / (v.mass + (1 - v.weight));
     v.mass = greater(v.mass - own, v.rest.mass);
     return chance;

@@ -17,6 +17,7 @@ PARENTS = [-1, 0, 0, 0, 0, 1, 1, 1, 2, 2, 3, 4, 5, 5, 5, 6, 6, 7, 8, 9,
 # fmt: on
 N, V, WIDTH, LONGEST_PATH = len(PARENTS), h.VOCABULARY, 4, 7
 CHILDREN = [[n for n in range(N) if PARENTS[n] == node] for node in range(N)]
+RANKS = [PARENTS[:n].count(parent) for n, parent in enumerate(PARENTS)]  # among the siblings
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,7 @@ def make(batch: int, sampled: bool) -> Trees:
     if sampled:
         draft = draft.bfloat16()
         scores = draft.float() / h.TEMPERATURE - torch.empty_like(target).exponential_().log()
-    ranks = [PARENTS[:n].count(parent) for n, parent in enumerate(PARENTS)]
-    tokens = scores.topk(WIDTH).indices[:, [max(p, 0) for p in PARENTS], ranks].contiguous()
+    tokens = scores.topk(WIDTH).indices[:, [max(p, 0) for p in PARENTS], RANKS].contiguous()
     return Trees(
         *(target.bfloat16(), draft if sampled else None, tokens, tokens.int()),
         *(torch.rand(batch, N, device=h.DEVICE), torch.rand(batch, device=h.DEVICE)),
@@ -61,7 +61,7 @@ class Pipelines:
         self.offset = h.full(batch, 0, torch.int64)
         self.requests = torch.arange(batch, device=h.DEVICE).int()
 
-    def ours(self, t: Trees) -> torch.Tensor:
+    def ours(self, t: Trees, **options: Any) -> torch.Tensor:
         return specdec_jit.verify_tree(
             *(t.target, t.tokens32, self.parents, t.draft),
             drafting=self.rule and "without_replacement",
@@ -70,6 +70,7 @@ class Pipelines:
             seed=t.seed,
             offset=self.offset,
             enable_pdl=True,
+            **options,
         ).num_accepted
 
     def sglang(self, t: Trees) -> torch.Tensor:

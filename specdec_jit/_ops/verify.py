@@ -9,7 +9,8 @@ from .._logprobs import Logprobs, new_fields, new_notes, values_for
 from .._result import VerifyResult
 from .._sampling import UNSET_INT, UNSET_ONE, UNSET_ZERO, Bound, Sampling, settings_of
 from .._seeds import Floats, Ints, seed_unless_given
-from .._vocabulary import DraftVocabulary, places_of
+from .._sparse import SparseProbs
+from .._vocabulary import DraftVocabulary, maps_of
 
 _RULES = ("token", "block", "typical")
 _DRAFTINGS = ("with_replacement", "without_replacement", "mixed")
@@ -20,7 +21,7 @@ def verify_chain(
     draft_tokens: torch.Tensor,
     draft_logits: torch.Tensor | None = None,
     *,
-    draft_probs: torch.Tensor | None = None,
+    draft_probs: torch.Tensor | SparseProbs | None = None,
     draft_temperature: Floats | None = None,
     draft_vocabulary: DraftVocabulary | None = None,
     cu_rows: torch.Tensor | None = None,
@@ -54,7 +55,8 @@ def verify_chain(
         draft_tokens: [B, K], int32 or int64. A -1 ends that request's chain.
         draft_logits: [B, K, V]: what the drafts were sampled from, before the temperature. If its
             V is not the target's, the ids that one of them lacks have probability 0 there.
-        draft_probs: the same as probabilities, instead. Each row is divided by its sum.
+        draft_probs: instead, the `SparseProbs` [B, K, M] that `propose` gave, or whole rows of
+            probabilities. Each row is divided by its sum.
         draft_temperature: for `draft_logits`; by default `temperature`. 0 means fixed drafts.
         draft_vocabulary: for draft rows that number their tokens differently.
         cu_rows: [B+1]. Request b owns packed rows `cu_rows[b]` up to `cu_rows[b+1]`, one for
@@ -99,7 +101,7 @@ def verify_tree(
     parents: torch.Tensor,
     draft_logits: torch.Tensor | None = None,
     *,
-    draft_probs: torch.Tensor | None = None,
+    draft_probs: torch.Tensor | SparseProbs | None = None,
     draft_temperature: Floats | None = None,
     draft_vocabulary: DraftVocabulary | None = None,
     drafting: str | None = None,
@@ -169,7 +171,7 @@ def run_verification(
     bound: Bound,
     tree: tuple[torch.Tensor, torch.Tensor | None, int] | tuple[()] = (),
     draft_logits: torch.Tensor | None = None,
-    draft_probs: torch.Tensor | None = None,
+    draft_probs: torch.Tensor | SparseProbs | None = None,
     draft_temperature: Floats | None = None,
     draft_vocabulary: DraftVocabulary | None = None,
     cu_rows: torch.Tensor | None = None,
@@ -215,7 +217,8 @@ def run_verification(
     drawn = seed_unless_given(settings, generator, logits)
     draft: tuple[object, ...] = (False,)
     if with_q or draft_temperature is not None or draft_vocabulary is not None:
-        draft = True, draft_logits, draft_probs, draft_temperature, *places_of(draft_vocabulary)
+        q = _probs_and_ids(draft_probs)
+        draft = True, draft_logits, *q, draft_temperature, *maps_of(draft_vocabulary)
     thresholds = typical_threshold, typical_alpha
     inputs = (
         logits, tokens, *tree, cu_rows, slots, *passed, drawn, token_bitmask, *draft, rule_code,
@@ -227,6 +230,14 @@ def run_verification(
         outputs += described
     launch("verify", function, inputs, outputs, is_ours, enable_pdl, thresholds)
     return out
+
+
+def _probs_and_ids(q: torch.Tensor | SparseProbs | None) -> tuple[object, object]:
+    if not isinstance(q, SparseProbs):
+        return q, None
+    if q.ids is None or q.probs is None:
+        raise TypeError("draft_probs must have both ids and probs, got None")
+    return q.probs, q.ids
 
 
 def _new_result(

@@ -11,9 +11,10 @@ import helpers
 from call_kinds import KINDS, mixed_batch, verify
 from compat.test_tensorrt_llm import example
 from helpers import NAN, each_tensor
+from ops.test_propose import proposals
 from ops.test_tree_utils import extraction
 from peer_inputs import adapter_inputs, call_every_adapter
-from plugins.test_vllm_layout import Layout, caught_up
+from plugins.test_vllm_layout import RULES, Layout, caught_up
 from specdec_jit import (
     DraftVocabulary,
     Logprobs,
@@ -70,7 +71,10 @@ with torch.device("cuda"), helpers.only_general_kernels():
             verify(mixed_batch(3, *ROWS[turn % 3], kind) | {"logprobs": logprobs})
 with torch.device("cuda"):
     for turn, (size, dtype) in enumerate(ROWS):
-        for rule in (None, "token", "block"):
+        for shape, call in zip(SCHEDULES * 2, proposals(4, size, dtype), strict=False):
+            with schedule(*shape):
+                call()
+        for rule in RULES:
             layout = Layout(6, size, dtype, rule)
             layout.batch["idx_mapping"][4], layout.batch["logits_indices"][0] = 99, -5
             with schedule(*SCHEDULES[turn % len(SCHEDULES)]):

@@ -20,6 +20,7 @@ from helpers import (
     run_python,
     schedule,
 )
+from ops.test_propose import proposals
 from specdec_jit import (
     Logprobs,
     _kernels,
@@ -46,6 +47,19 @@ def test_the_cpu_agrees(cuda, size, kind):
     for dtype in DTYPES:
         arguments = mixed_batch(14, size, dtype, kind)
         assert fields(verify(arguments)) == fields(verify(each_tensor(arguments, torch.Tensor.cpu)))
+
+
+@pytest.mark.parametrize("size", SIZES)
+def test_proposals_on_the_cpu_and_on_every_schedule(cuda, size):
+    for dtype in DTYPES:
+        for call in proposals(14, size, dtype):
+            tokens, q = call()
+            on_the_cpu, their_q = call(lambda tensor: tensor.cpu())
+            assert tokens.tolist() == on_the_cpu.tolist() and q.ids.tolist() == their_q.ids.tolist()
+            torch.testing.assert_close(q.probs.cpu(), their_q.probs, rtol=1e-4, atol=1e-30)
+            for shape in itertools.product([1, 2, 16], [1, 3, 31]):
+                with schedule(*shape):
+                    torch.testing.assert_close(call(), (tokens, q), rtol=0, atol=0)
 
 
 def test_the_cpu_agrees_on_the_longest_flat_rows(cuda):

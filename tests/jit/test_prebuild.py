@@ -37,7 +37,7 @@ def test_a_prebuilt_folder(nvcc, tmp_path, caplog, monkeypatch):
     spills = spilled_bytes(caplog.messages)
     tuned = [cubin.name for cubin in (*VARIANTS["verify"].tuned(), *VARIANTS["vllm"].tuned())]
     chains = [name for name in tuned if "chains" in name and "every_rule" not in name]
-    assert len(chains) == 108 and {name: spills[name] for name in chains if spills[name]} == {}
+    assert len(chains) == 168 and {name: spills[name] for name in chains if spills[name]} == {}
 
     count = sum(len(artifacts_for(target)) for target in (CPU, *gpus))
     assert f"[{count}/{count}]" in run_python(ROOT / "scripts/aot_build.py", *options).stdout

@@ -6,26 +6,33 @@ import pytest
 import torch
 
 from edits import random_edits
-from helpers import DTYPES, bound, chains, mixed_filters, schedule
-from specdec_jit import Logprobs, Sampling, Status, TokenHistory, verify_chain
+from helpers import DTYPES, as_lists, bound, chains, mixed_filters, schedule
+from specdec_jit import Logprobs, Sampling, SparseProbs, Status, TokenHistory, verify_chain
 from specdec_jit._launch import launch
 from specdec_jit._logprobs import KINDS, new_notes
 from specdec_jit._ops.history import table_of
 from specdec_jit._sampling import settings_of
 
 DRAFTS = 3
+RULES = [None, "token", "block", "sparse token"]
 
 
 class Layout:
     """A batch as vLLM's model runner holds it. With a `rule`, the drafts are sampled."""
 
     def __init__(self, count, size, dtype, rule):
-        made = chains(count, DRAFTS, size, dtype, sampled=rule is not None)
-        self.rule, self.draft, self.tokens = rule, made["draft_logits"], made["draft_tokens"]
+        keep = 20 if "sparse" in str(rule) else None
+        made = chains(count, DRAFTS, size, dtype, rule is not None, keep)
+        self.rule, self.tokens = rule and rule.removeprefix("sparse "), made["draft_tokens"]
+        self.draft, self.ids = made["draft_logits"], None
         self.rows = DRAFTS + 1 - torch.arange(count) % 5 % 4
         exists = torch.arange(DRAFTS + 1) < self.rows[:, None]
         self.logits = (made["target_logits"] * 2).round()[exists] / 2
         self.slots, self.start = torch.randperm(count), made["offset"] % 1000 + 9
+        self.draft = self.draft if self.draft is None else self.by_slot(self.draft)
+        if keep:
+            lists = as_lists({"draft_logits": self.draft}, keep)
+            self.draft, self.ids = lists["draft_probs"], lists["draft_ids"]
         self.filters = mixed_filters(count) | {"seed": made["seed"]}
         inputs = torch.nn.functional.pad(self.tokens, (1, 0))
         self.batch = {
@@ -79,7 +86,16 @@ class Layout:
         notes = new_notes(logits, len(self.rows), DRAFTS + 1) if logprobs else None
         values = (
             *(logits, *self.batch.values(), *plan, DRAFTS + 1, self.rule == "block", *settings),
-            *(None, self.draft, None, None, self.filters["temperature"], self.list_lengths, *asked),
+            *(
+                None,
+                self.draft,
+                None,
+                self.ids,
+                None,
+                self.filters["temperature"],
+                self.list_lengths,
+                *asked,
+            ),
         )
         outputs = sampled, *counts, None, self.faults, *described, notes
         launch("vllm", "verify", values, outputs, True)
@@ -94,7 +110,8 @@ class Layout:
         lists = {name: cut(name, lengths) for name, lengths in lists.items()}
         sampling = self.sampling(filters, offset=self.by_slot(self.start + 1), **lists)
         return verify_chain(
-            *(self.logits, self.tokens, self.draft),
+            *(self.logits, self.tokens, self.draft if self.ids is None else None),
+            draft_probs=None if self.ids is None else SparseProbs(self.ids, self.draft),
             cu_rows=self.batch["cu_num_logits"],
             slots=self.slots,
             rule=self.rule or "token",
@@ -113,7 +130,7 @@ def caught_up(texts, counted, lengths, slots, is_penalised, size):
     return history
 
 
-rules = pytest.mark.parametrize("rule", [None, "token", "block"])
+rules = pytest.mark.parametrize("rule", RULES)
 
 
 @rules

@@ -84,8 +84,11 @@ def draw_children(luck, q, count, drafting):
 def tree_error(
     kind, seed, shape, drafting, rule, laws=Distributions, drafter=draw_children, steps=1
 ):
-    """`drafting` is what the walk is told. A wrong `drafter` does something else."""
-    p, q = models(kind, seed)
+    """`drafting` is what the walk is told. A wrong `drafter` does something else.
+
+    `kind` may also be the laws of the target, of the drafter, and of what the walk is given for q.
+    """
+    p, q, *told = models(kind, seed) if isinstance(kind, str) else kind
     parents = SHAPES.get(shape) if isinstance(shape, str) else shape
 
     def step(luck, before):
@@ -96,7 +99,7 @@ def tree_error(
             texts |= {n: (*texts[node], x) for n, x in zip(children, drawn, strict=True)}
         texts = [texts[n] for n in range(len(parents))]
         tokens = [0, *(text[-1] for text in texts[1:])]
-        rows = list(map(p, texts)), list(map(q, texts))
+        rows = list(map(p, texts)), list(map(*told or [q], texts))
         return before + laws(luck, tokens, parents, *rows, drafting, rule, len(before)).walk()
 
     law = outcomes(

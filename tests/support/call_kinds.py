@@ -3,11 +3,11 @@
 import torch
 
 from edits import random_edits
-from helpers import DRAFTINGS, bound, chains, mixed_filters, pack, random_parents, trees
+from helpers import DRAFTINGS, as_lists, bound, chains, mixed_filters, pack, random_parents, trees
 from specdec_jit import verify_chain, verify_tree
 
-# How drafts were made, the rule, and whether every option is used, or only the filters, or only
-# vLLM's on rows full of ties, or the filters and all edits.
+# How drafts were made and whether their q is sparse, the rule, and whether every option is used, or
+# only the filters, or only vLLM's on rows full of ties, or the filters and all edits.
 KINDS = [
     ("chain", None, "token", False),
     ("chain", "sampled", "token", False),
@@ -22,6 +22,7 @@ KINDS = [
     ("chain", "sampled", "token", "ties"),
     ("chain", "sampled", "block", "ties"),
     ("chain", None, "token", "edits"),
+    ("chain", None, "typical", "edits"),
     ("chain", "sampled", "token", "edits"),
     ("chain", "sampled", "block", "edits"),
     ("tree", "without_replacement", "block", "edits"),
@@ -31,16 +32,27 @@ KINDS = [
     ("tree", None, "typical", True),
     *(("tree", drafting, "block", False) for drafting in DRAFTINGS),
     *(("tree", drafting, "token", True) for drafting in DRAFTINGS[1:]),
+    ("chain", "sparse sampled", "token", False),
+    ("chain", "sparse sampled", "token", True),
+    ("chain", "sparse sampled", "block", "ties"),
+    ("chain", "sparse sampled", "token", "edits"),
+    ("chain", "sparse sampled", "block", "edits"),
+    ("tree", "sparse without_replacement", "token", "filters"),
+    ("tree", "sparse mixed", "block", "edits"),
 ]
 
 
 def mixed_batch(batch, size, dtype, kind):
     shape, drafting, rule, options = kind
+    keep = 70 if "sparse" in str(drafting) else None
+    drafting = drafting and drafting.removeprefix("sparse ")
     if shape == "chain":
-        arguments = chains(batch, 4, size, dtype, bool(drafting))
+        arguments = chains(batch, 4, size, dtype, bool(drafting), keep)
         arguments["draft_tokens"][1::4, 2] = -1
     else:
-        arguments = trees(batch, random_parents(7), size, dtype, drafting)
+        arguments = trees(batch, random_parents(7), size, dtype, drafting, keep)
+    if keep:
+        arguments = as_lists(arguments, keep + 5)
     arguments |= {"rule": rule, "temperature": (torch.arange(batch) % 3) * 0.55}
     if options:
         arguments |= mixed_filters(batch)

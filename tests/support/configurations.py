@@ -16,6 +16,7 @@ from helpers import (
     DTYPES,
     INF,
     NAN,
+    as_lists,
     bound,
     chains,
     misaligned,
@@ -53,7 +54,7 @@ class Configuration:
             if isinstance(value, torch.Tensor):
                 moved = value.to(device)
                 arguments[name] = reformed(name, moved, rng) if scramble else moved
-        if "convention" in arguments or "prompts" in arguments:
+        if arguments.keys() & {"convention", "prompts", "draft_ids"}:
             arguments = bound(arguments)
         return getattr(specdec_jit, self.op)(**arguments, enable_pdl=rng.random() < 0.5)
 
@@ -70,13 +71,18 @@ def configuration(seed):
     nodes = min(size, round(math.exp(rng.uniform(0, math.log(min(room, 70))))))
     batch = rng.randint(1, min(room // nodes, rng.choice([3, 12, 200])))
     dtype, sampled = rng.choice(DTYPES), rng.random() < 0.5
+    keep = (
+        rng.choice([6, 64, 256]) if sampled and op.startswith("verify") and seed % 9 < 4 else None
+    )
 
     if op == "verify_tree":
         drafting = rng.choice(DRAFTINGS) if sampled else None
-        made = trees(batch, random_parents(nodes), size, dtype, drafting)
+        made = trees(batch, random_parents(nodes), size, dtype, drafting, keep)
         made["parents"] = made["parents"].clone()
     else:
-        made = chains(batch, nodes - 1, size, dtype, sampled and op == "verify_chain")
+        made = chains(batch, nodes - 1, size, dtype, sampled and op == "verify_chain", keep)
+    if keep:
+        made = as_lists(made, keep)
     target = reshaped(made["target_logits"], rng)
     tainted = torch.rand(batch) < rng.choice([0, 0, 0.3])
     made |= {"target_logits": target, "temperature": setting(rng, batch, [0, 0.3, 1, 1, 2, 6])}
@@ -131,9 +137,11 @@ def setting(rng, batch, values):
 def drafter(made, rng):
     """The drafts were drawn at temperature 1, if at all."""
     logits = made["draft_logits"]
-    if logits is None:
+    if logits is None and "draft_ids" not in made:
         return {"rule": rng.choice(["token", "token", "block", "typical"])}
     rule = {"rule": rng.choice(["token", "block"])}
+    if logits is None:
+        return rule
     if rng.random() < 0.2:
         return rule | {"draft_logits": None, "draft_probs": logits.float().softmax(-1)}
     return rule | {"draft_logits": rng.choice([logits, logits.float()]), "draft_temperature": 1.0}
@@ -159,12 +167,15 @@ def endings(batch, target, rng):
 
 def spoil(made, request, rng):
     names = ["target_logits", "draft_logits", "draft_probs", "draft_tokens", "tokens", "parents"]
-    given = [n for n in (*names, "temperature", "top_p") if torch.is_tensor(made.get(n))]
+    names += ["draft_ids", "temperature", "top_p"]
+    given = [n for n in names if torch.is_tensor(made.get(n))]
     name = rng.choice([n for n in given if made[n].numel()])
     own = made[name][request : request + 1]
     if own.dim() == 3:
         row = own[0, rng.randrange(min(own.shape[1], 3))]
-        row[rng.choice([slice(None), rng.randrange(len(row))])] = rng.choice([NAN, INF, -INF])
+        row[rng.choice([slice(None), rng.randrange(len(row))])] = rng.choice(
+            [0, *WILD_IDS] if name == "draft_ids" else [NAN, INF, -INF]
+        )
     elif own.dim() == 2:
         own[0, rng.randrange(own.shape[1])] = rng.choice([-1, own.shape[1], *WILD_IDS])
     else:

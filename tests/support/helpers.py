@@ -13,7 +13,7 @@ import pytest
 import scipy.stats
 import torch
 
-from specdec_jit import Sampling, TokenHistory, _kernels, verify_chain
+from specdec_jit import Sampling, SparseProbs, TokenHistory, _kernels, verify_chain
 from specdec_jit._jit import cache, settings
 from specdec_jit._modules import VARIANTS
 
@@ -50,8 +50,11 @@ def draw(law):
     return torch.multinomial(law.reshape(-1, law.shape[-1]), 1).view(law.shape[:-1])
 
 
-def chains(batch, drafts, size, dtype=torch.float32, sampled=True):
-    """Arguments of `verify_chain` for which about half the drafts stand."""
+def chains(batch, drafts, size, dtype=torch.float32, sampled=True, keep=None):
+    """Arguments of `verify_chain` for which about half the drafts stand.
+
+    With `keep`, the drafter has only that many possible tokens, and `as_lists` can list them.
+    """
     target = torch.randn(batch, drafts + 1, size) * 2
     target.scatter_(
         2,
@@ -59,6 +62,9 @@ def chains(batch, drafts, size, dtype=torch.float32, sampled=True):
         12 + torch.randn_like(target[..., :1]) * torch.randn(batch, drafts + 1, 4),
     )
     draft = (target[:, :drafts] + torch.randn(batch, drafts, size)).to(dtype)
+    if keep:
+        values, ids = draft.topk(min(keep, size))
+        draft = torch.full_like(draft, -INF).scatter(2, ids, values)
     return {
         "target_logits": target.to(dtype),
         "draft_tokens": draw(draft.float().softmax(-1)) if sampled else draft.argmax(-1),
@@ -66,6 +72,19 @@ def chains(batch, drafts, size, dtype=torch.float32, sampled=True):
         "seed": torch.randint(2**62, (batch,)),
         "offset": torch.randint(2**40, (batch,)),
     }
+
+
+def as_lists(arguments, length):
+    """The same q as "draft_probs" and "draft_ids", in any order and with gaps anywhere."""
+    logits = arguments["draft_logits"]
+    values, ids = logits.float().topk(min(length, logits.shape[-1]))
+    lists = (values.softmax(-1), NAN), (ids.where(values > -INF, -1), -1)
+    order = torch.randperm(length)
+    probs, ids = (
+        torch.nn.functional.pad(x, (0, length - x.shape[-1]), value=gap)[..., order]
+        for x, gap in lists
+    )
+    return arguments | {"draft_logits": None, "draft_probs": probs, "draft_ids": ids}
 
 
 def setting_of(arguments, request, name, default):
@@ -88,11 +107,17 @@ def history_of(prompts, outputs, size):
 def bound(arguments):
     """The same arguments, with the settings among them in a `Sampling`.
 
-    Rows of "prompts" and "outputs" become its history.
+    Rows of "prompts" and "outputs" become its history, and "draft_ids" makes q a `SparseProbs`.
     """
+    if "draft_ids" in arguments:
+        arguments = dict(arguments)
+        arguments["draft_probs"] = SparseProbs(arguments.pop("draft_ids"), arguments["draft_probs"])
     if "prompts" in arguments:
         arguments = dict(arguments)
-        size = arguments.get("target_logits", arguments.get("logits")).shape[-1]
+        rows = next(
+            arguments[k] for k in ("target_logits", "logits", "draft_logits") if k in arguments
+        )
+        size = rows.shape[-1]
         arguments["history"] = history_of(arguments.pop("prompts"), arguments.pop("outputs"), size)
     names = {field.name for field in dataclasses.fields(Sampling)}
     rest = {name: value for name, value in arguments.items() if name not in names}
@@ -230,9 +255,9 @@ def draw_siblings(logits, count, drafting):
     return torch.cat([scores.scatter(-1, fixed, -INF).argmax(-1, keepdim=True), fixed], -1)
 
 
-def trees(batch, parents, size, dtype=torch.float32, drafting=None):
+def trees(batch, parents, size, dtype=torch.float32, drafting=None, keep=None):
     """Arguments of `verify_tree`."""
-    arguments = chains(batch, len(parents), size, dtype)
+    arguments = chains(batch, len(parents), size, dtype, keep=keep)
     draft, tokens = arguments["draft_logits"], arguments.pop("draft_tokens")
     for node in parents[1:].unique():
         children = (parents == node).nonzero().flatten()

@@ -32,6 +32,13 @@ def law(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, convention="tran
     return weights / weights.sum(-1, keepdim=True)
 
 
+def likeliest(law, keep):
+    """The `keep` likeliest tokens of each row of a law, renormalised. Ties go to the lowest ids."""
+    ids = law.sort(descending=True, stable=True).indices[..., keep:]
+    kept = law.scatter(-1, ids, 0)
+    return kept / kept.sum(-1, keepdim=True)
+
+
 def follow(picks, drafts):
     """The tokens of one chain whose target picked `picks`, padded with -1."""
     count = 0

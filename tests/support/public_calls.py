@@ -6,7 +6,7 @@ import torch
 
 import specdec_jit as s
 from edits import random_edits
-from helpers import bound, chains, links_of, mixed_filters, pack, paths_of, trees
+from helpers import as_lists, bound, chains, links_of, mixed_filters, pack, paths_of, trees
 from peer_inputs import node_outputs, sglang_sampling, sglang_tree, tokenspeed_sampling, vllm_batch
 from specdec_jit.compat import flashinfer, sglang, tensorrt_llm, tokenspeed, vllm
 
@@ -61,6 +61,34 @@ def extended(tokens, slots):
     return history.extend(tokens, slots), history
 
 
+def with_lists(ids, probs, target_logits, draft_tokens):
+    return s.verify_chain(
+        target_logits, draft_tokens, draft_probs=s.SparseProbs(ids, probs), seed=1
+    )
+
+
+def stored(ids, probs, draft_logits, slots):
+    store, sampling = s.SparseProbs(ids, probs), s.Sampling(**NUMBERS)
+    return s.propose(draft_logits, 1, sampling=sampling, keep=5, slots=slots, out=store)[0]
+
+
+def proposals():
+    logits, parents = torch.randn(BATCH, 2, SIZE), torch.tensor(PARENTS)
+    layer = {"draft_logits": logits, "node": parents[3:], "children": 2, "drafting": "mixed"}
+    layer |= {"draft_tokens": ints(BATCH, 5), "parents": parents, "token_bitmask": bitmask(logits)}
+    row = {"draft_logits": logits[:, 0], "node": 1, "keep": 5, "slots": torch.randperm(BATCH)}
+    vocabulary = {"draft_vocabulary": s.DraftVocabulary(torch.randperm(SIZE)), "enable_pdl": True}
+    store, made = s.SparseProbs.empty(BATCH, 3, 5), as_lists(chains(BATCH, 3, SIZE, keep=5), 7)
+    lists = {"ids": made["draft_ids"], "probs": made["draft_probs"].nan_to_num()}
+    return [
+        (s.propose, bound(layer | random_edits(logits) | {"seed": 5})),
+        (s.propose, bound(row | vocabulary | {"generator": None})),
+        (stored, store._asdict() | {"draft_logits": logits[:, 0], "slots": row["slots"]}),
+        (s.SparseProbs.empty, {"slots": BATCH, "nodes": 3, "keep": 5}),
+        (with_lists, lists | {name: made[name] for name in ("target_logits", "draft_tokens")}),
+    ]
+
+
 def core_calls():
     parents, logits = torch.tensor(PARENTS), torch.randn(BATCH, SIZE)
     noise = {"seed": torch.arange(BATCH), "offset": torch.arange(BATCH) + 9}
@@ -73,6 +101,7 @@ def core_calls():
     return [
         *verifications(s.verify_chain, chains(BATCH, 3, SIZE)),
         *verifications(s.verify_tree, trees(BATCH, parents, SIZE, drafting="mixed")),
+        *proposals(),
         (s.sample, row | mixed_filters(BATCH) | noise | {"enable_pdl": True}),
         (s.sample, bound(row | NUMBERS)),
         (s.sample, bound(row | edits | noise)),

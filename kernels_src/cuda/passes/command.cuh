@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/passes/histogram.cuh"
+#include "cuda/passes/places.cuh"
 #include "cuda/passes/summary.cuh"
 #include "rules/request.h"
 
@@ -41,32 +42,14 @@ struct Command : Brief {
   uint8_t wanted[kStripes];  // in kHistogram and kTop, the stripes that the readers share out
   int wanted_count;
 
-  Siblings without;  // with `kSkipsSiblings`
-  int edited_node;   // with `kEdits`: the node of p, or kNone if its request has no edits
+  Siblings without;    // with `kSkipsSiblings`
+  const char* listed;  // with `kTakesLists`: the ids of `Pass::listed`
+  int edited_node;     // with `kEdits`: the node of p, or kNone if its request has no edits
 
   // With `kTakesNotes`:
   Summary* notes;
   bool has_raw_notes;
 };
-
-// By a whole warp. Has a bit for each place of `lane` in the tile, unless a sibling holds its
-// token.
-SPECDEC_INLINE uint32_t places_without(const Siblings& siblings, int tile, int lane) {
-  uint32_t places = ~0u;
-#pragma unroll 1
-  for (int first = siblings.begin; first < siblings.end; first += kLanes) {
-    const int own = siblings.token_of(first + lane_id());
-    uint32_t in_tile = __ballot_sync(kAllLanes, own >= 0 && own / kTileSize == tile);
-#pragma unroll 1
-    for (; in_tile; in_tile &= in_tile - 1) {
-      const int token = __shfl_sync(kAllLanes, own, __ffs(in_tile) - 1);
-      const uint32_t distance = token - token_at(tile, lane, 0);
-      const uint32_t run = distance / (kRunSize * kLanes), step = distance % (kRunSize * kLanes);
-      if (distance < kTileSize && step < kRunSize) places &= ~(1u << (run * kRunSize + step));
-    }
-  }
-  return places;
-}
 
 // What a block's leader and readers share.
 template <bool kFilters>

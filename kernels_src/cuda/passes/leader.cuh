@@ -5,6 +5,7 @@
 #include "cuda/passes/summary.cuh"
 #include "cuda/passes/team_list.cuh"
 #include "cuda/tiles/edited_tile.cuh"
+#include "rules/draft_list.h"
 
 namespace specdec::cuda {
 
@@ -22,6 +23,11 @@ class Leader : public Traits {
   SPECDEC_INLINE static Row as_compiled(const Row& row) { return Tile::as_compiled(row); }
 
   SPECDEC_INLINE static const Edits& edits() { return shared_edits(); }
+
+  SPECDEC_INLINE static DraftList& draft_list() {
+    __shared__ DraftList list;
+    return list;
+  }
 
   // A block that works alone reads whole rows by itself, and gets the same bits as its team would.
   SPECDEC_INLINE void work_alone(bool alone) { is_alone_ = alone; }
@@ -43,19 +49,22 @@ class Leader : public Traits {
 
   SPECDEC_INLINE Reductions finish(const Pass& pass) {
     float stripe_boosts[4] = {}, token_boost = 0.f;
-    if (pass.draws) {
+    const bool has_list =
+        Traits::kTakesLists && pass.kind == Pass::kRowStats && pass.listed.ids.data;
+    if (pass.draws || has_list) {
       const Noise noise = last_noise();
       const int lane = lane_here();
       noise.stripe_boosts(lane, stripe_boosts);
       token_boost = noise.token_boost(lane);
     }
-    const bool two = kWithQ && pass.kind == Pass::kRowStats && pass.with_q;
+    const bool two = has_list || (kWithQ && pass.kind == Pass::kRowStats && pass.with_q);
     const int stripes = stripe_count(size_);
     summaries_ = shared_.exchange.template receive<Summary>(team(), round(), stripes << two);
     round_ += !is_alone_;
 
     const float scale = pass.p.scale;
     const auto draw = [&](const auto& table) -> Reductions {
+      if (Traits::kSurveys) return {{table.max(), uniform(table.mass(scale)), kNone}, {}};
       const int won = table.race(scale, stripe_boosts);
       const Entrant first = entrant_at(pass, won, 0);
       const float mass = uniform(table.mass(scale));
@@ -66,6 +75,11 @@ class Leader : public Traits {
 
     const HeldTable<true> p(summaries_, stripes);
     if (pass.argmax) return {{p.max(), scale > 0.f ? uniform(p.mass(scale)) : 1.f, p.argmax()}, {}};
+    if (Traits::kTakesLists && (has_list || !two)) {
+      const Reduction whole{p.max(), uniform(p.mass(scale)), kNone};
+      const int token = draw(HeldTable<true>(summaries_ + has_list * kStripes, stripes)).p.token;
+      return {{whole.max, whole.mass, has_list ? kNone : token}, {0.f, 0.f, token}};
+    }
     if (!two) return draw(p);
     const HeldTable<true> q(summaries_ + kStripes, stripes);
     return {{p.max(), uniform(p.mass(scale)), kNone},
@@ -117,7 +131,7 @@ class Leader : public Traits {
     return std::is_integral_v<decltype(sum)> ? sum : uniform(sum);
   }
 
-  SPECDEC_INLINE int backup_draw(const Pass& stats, float max, float dropped) const {
+  SPECDEC_INLINE int backup_draw(const Pass& stats, float max, float dropped) {
     const Noise noise = last_noise().backup();
     float boosts[4];
     const int lane = lane_here();
@@ -132,6 +146,11 @@ class Leader : public Traits {
     const int won = fastest.warp_winner();
     const Entrant entrant = entrant_at(stats, won, 0);
     return race_tokens(stats, max, won, entrant, noise.token_boost(lane), true);
+  }
+
+  // An edit takes long, so the one that the draw made is kept.
+  SPECDEC_INLINE float drawn_logit(const ScaledRow& p, int token) const {
+    return Traits::kEdits ? drawn_logit_ : p.logit(token);
   }
 
   SPECDEC_INLINE void dismiss_readers() {
@@ -162,6 +181,7 @@ class Leader : public Traits {
     if (pass.kind != Pass::kHistogram) command.noise = pass.noise;
     if (kWithQ) command.q = q.row.data, command.q_scale = q.scale;
     if (Traits::kSkipsSiblings) command.without = pass.without;
+    if (Traits::kTakesLists) command.listed = pass.listed.ids.data;
     if (Traits::kEdits) command.edited_node = p.edits ? p.node : kNone;
     if (Traits::kTakesNotes)
       command.notes = reinterpret_cast<Summary*>(pass.notes),
@@ -233,6 +253,7 @@ class Leader : public Traits {
   struct Entrant {
     int token;
     uint32_t p_bits, q_bits;
+    SeenList seen;  // with edits
   };
 
   SPECDEC_INLINE static int tile_of(int won, int turn) {
@@ -242,24 +263,46 @@ class Leader : public Traits {
   SPECDEC_INLINE static Entrant entrant_at(const Pass& pass, int won, int turn) {
     const int token = won < 0 ? kNone : token_at(tile_of(won, turn), won & kLanes - 1, lane_here());
     const bool with_q = kWithQ && pass.kind == Pass::kResidual;
-    return {token, pass.p.load(token), with_q ? pass.q.load(pass.with_q ? token : kNone) : 0};
+    Entrant entrant{
+        token, pass.p.load(token), with_q ? pass.q.load(pass.with_q ? token : kNone) : 0, {}};
+    if constexpr (Traits::kEdits) entrant.seen.load(edits().history(), tile_of(won, turn));
+    return entrant;
+  }
+
+  // The tile's entries are in the cache, as the readers have just had them, and the index is not.
+  SPECDEC_INLINE static float logit_of(const ScaledRow& p, const Entrant& entrant, int tile,
+                                       int lane) {
+    const float logit = p.row.decode(entrant.p_bits);
+    if constexpr (Traits::kEdits) {
+      __shared__ uint32_t room[kLanes];
+      if (p.edits)
+        return edits().apply(p.node, entrant.token,
+                             entrant.seen.spread(edits().history(), tile, lane, room), logit);
+    }
+    return logit;
   }
 
   SPECDEC_INLINE int race_tokens(const Pass& pass, float max, int won, Entrant entrant, float boost,
-                                 bool backup) const {
+                                 bool backup) {
     ArgMax fastest;
+    float logit = -INFINITY;  // of this lane's fastest
 #pragma unroll 1
     for (int turn = 1;; ++turn) {
-      const float p = pass.p.decode(entrant.token, entrant.p_bits);
+      const int tile = tile_of(won, turn - 1), lane = won & kLanes - 1;
+      const float p = logit_of(pass.p, entrant, tile, lane);
       const float q = kWithQ ? pass.q.row.decode(entrant.q_bits) : -INFINITY;
       const float own = pass.kind == Pass::kResidual ? residual_weight(pass, entrant.token, p, q)
                                                      : weight(p, max, pass.p.scale);
-      const bool barred =
-          Traits::kSkipsSiblings &&
-          !(places_without(pass.without, tile_of(won, turn - 1), won & kLanes - 1) >> lane_here() &
-            1);
-      fastest.enter(entrant.token, barred ? 0.f : own * boost);
-      if (turn * kStripes * kTileSize >= size_) return fastest.warp_winner();
+      uint32_t places = ~0u;
+      if (Traits::kSkipsSiblings) places &= places_without(pass.without, tile, lane);
+      if (Traits::kTakesLists && !backup) places &= places_without(pass.listed, tile, lane);
+      fastest.enter(entrant.token, places == ~0u || places >> lane_here() & 1 ? own * boost : 0.f);
+      if (fastest.index == entrant.token) logit = p;
+      if (turn * kStripes * kTileSize >= size_) {
+        const int winner = fastest.warp_winner();
+        if (Traits::kEdits) drawn_logit_ = uniform(fastest.index == winner ? logit : 0.f);
+        return winner;
+      }
       entrant = entrant_at(pass, won, turn);
       boost = (backup ? last_noise().backup() : last_noise())
                   .token_boost(turn * kLaneSize + lane_here());
@@ -270,6 +313,7 @@ class Leader : public Traits {
   const int size_;
   const Summary* summaries_ = nullptr;
   int turn_ = 0, round_ = 0, rows_ahead_ = 0;
+  float drawn_logit_ = 0.f;
   bool is_alone_ = false;
 };
 

@@ -1,30 +1,17 @@
 // The readers' side of a pass: from tiles to one summary per stripe.
 #pragma once
 
-#include "cuda/passes/command.cuh"
 #include "cuda/passes/summary.cuh"
 #include "cuda/passes/team_list.cuh"
-#include "cuda/tiles/edited_tile.cuh"
+#include "cuda/passes/tile_source.cuh"
 
 namespace specdec::cuda {
 
-// The rows of a team's first node, as far as they are known without the leader. Any may be null.
-struct FirstRows {
-  const char *p, *q, *allowed;
-  int64_t slot;  // with `kEdits`
-};
-
 template <class Tile, class Traits>
-class Reader {
+class Reader : TileSource<Tile, Traits> {
  public:
-  static constexpr bool kWithQ = Traits::kTakesQ, kFilters = Traits::kFilters;
-
-  // `batch` gives the form of the rows, and commands say where they are. In a call with edits,
-  // `staging` has room for a tile of floats for each reader.
-  SPECDEC_INLINE Reader(const Batch& batch, SharedStorage<kFilters>& shared, float* staging)
-      : batch_(batch), shared_(shared), staging_(staging) {
-    join(Team());
-  }
+  using Source = TileSource<Tile, Traits>;
+  using Source::Source;
 
   // `histories` is the table of all slots.
   SPECDEC_INLINE void serve(const FirstRows& first, const History& histories) {
@@ -41,11 +28,11 @@ class Reader {
       join({brief.team_size, brief.rank});
       if (first_stripe_ >= stripe_count(size())) {
         // There are more warps than stripes.
-      } else if ((kWithQ || kFilters) && kind == Pass::kResidual) {
+      } else if (kSums && kind == Pass::kResidual) {
         residual();
       } else if (kFilters && kind == Pass::kHistogram) {
         histogram();
-      } else if (Traits::kLists && kind == Pass::kTop) {
+      } else if (Traits::kSurveys && kind == Pass::kTop) {
         survey();
       } else {
         if (!brief.is_preloaded) start_reading(rows_of_command(), history(), tile, extras);
@@ -54,8 +41,8 @@ class Reader {
       tile = {}, extras = {};
       if (kFilters && command().kind == Pass::kHistogram) {
         block_sync();
-      } else if (Traits::kLists && kind == Pass::kTop) {
-        if constexpr (Traits::kLists) shared_list().sort(team());
+      } else if (Traits::kSurveys && kind == Pass::kTop) {
+        if constexpr (Traits::kSurveys) shared_list().sort(team());
       } else {
         shared_.exchange.leave(team());
       }
@@ -63,16 +50,18 @@ class Reader {
   }
 
  private:
+  using Source::batch_, Source::shared_, Source::first_stripe_, Source::stripe_step_, Source::turn_;
+  using Source::command, Source::team, Source::join, Source::size, Source::p_at, Source::q_at;
+  using Source::is_masked, Source::is_edited, Source::is_wanted, Source::history, Source::listed;
+  using Source::load, Source::load_extras, Source::prefetch, Source::editable, Source::edit;
+  using Source::rows_of_command, Source::start_reading, Source::each_wanted_tile;
+
+  static constexpr bool kWithQ = Traits::kTakesQ, kFilters = Traits::kFilters;
+  static constexpr bool kSums = (kWithQ || Traits::kTakesLists || kFilters) && !Traits::kProposes;
   static constexpr int kPastTheEnd = kMaxVocabulary / kTileSize;
 
   struct Boosts {
     float first, backup;
-  };
-
-  // What is loaded with a tile of p.
-  struct Extras {
-    uint32_t mask;
-    SeenList seen;
   };
 
   // A warp goes through a stripe of p, then that stripe of q, then on to its next stripe.
@@ -95,105 +84,25 @@ class Reader {
     return next.starts_stripe() || next.tile == kPastTheEnd;
   }
 
-  SPECDEC_INLINE static Row at(Row row, const char* data) {
-    row.data = data;
-    return Tile::as_compiled(row);
-  }
-
-  SPECDEC_INLINE Row p_at(const char* data) const { return at(batch_.target.first, data); }
-  SPECDEC_INLINE Row q_at(const char* data) const { return at(batch_.draft.first, data); }
-  SPECDEC_INLINE int size() const { return pass_size<Traits>(batch_); }
-  SPECDEC_INLINE const Command& command() const { return shared_.commands[turn_ & 1]; }
-  SPECDEC_INLINE Team team() const { return {command().team_size, command().rank}; }
-  SPECDEC_INLINE bool is_masked() const { return batch_.allowed.first.data; }
-
-  SPECDEC_INLINE void join(const Team& team) {
-    first_stripe_ = team.rank + team.size * (warp_id() - 1);
-    stripe_step_ = team.size * (blockDim.x / kLanes - 1);
-  }
-
-  SPECDEC_INLINE FirstRows rows_of_command() const {
-    const Command& c = command();
-    return {c.p, kWithQ && c.with_q ? c.q : nullptr, reinterpret_cast<const char*>(c.allowed)};
-  }
-
-  // The tile's 32 words of the bitmask. Each four lanes get the four words that hold their runs.
-  SPECDEC_INLINE uint32_t load_mask(const void* allowed, int tile) const {
-    const uint32_t lane = lane_here();
-    const int word = tile * kLanes + lane % 4 * 8 + lane / 4;
-    return word * 32 < batch_.target.first.size
-               ? __ldcg(static_cast<const uint32_t*>(allowed) + word)
-               : 0;
-  }
-
-  SPECDEC_INLINE bool is_edited() const {
-    if constexpr (Traits::kEdits) return command().edited_node != kNone;
-    return false;
-  }
-
-  SPECDEC_INLINE History history() const {
-    if constexpr (Traits::kEdits) return shared_edits().history();
-    return {};
-  }
-
-  SPECDEC_INLINE void load_extras(const void* allowed, const History& history, int tile,
-                                  Extras& extras) const {
-    if (is_masked()) extras.mask = load_mask(allowed, tile);
-    if (Traits::kEdits) extras.seen.load(history, tile);
-  }
-
-  // The logits of a settled tile, or of a part of it, in a form that `edit` can change.
-  template <class Part>
-  SPECDEC_INLINE static decltype(auto) editable(Part& part) {
-    if constexpr (Traits::kEdits) {
-      return EditedTile<Part::kCount>(part);
-    } else {
-      return part;
-    }
-  }
-
-  template <class Logits>
-  SPECDEC_INLINE void edit(Logits& logits, int tile, SeenList seen, int first_place = 0) const {
-    if constexpr (Traits::kEdits) {
-      const Staging own{staging_ + (warp_id() - 1) * kTileSize};
-      if (is_edited()) logits.edit(command().edited_node, tile, first_place, seen, own);
-    }
-  }
-
-  SPECDEC_INLINE bool is_wanted(uint32_t stripe) const {
-    return command().stripes[stripe / kLanes] >> stripe % kLanes & 1;
-  }
-
-  SPECDEC_INLINE static void prefetch(const Row& row, int tile) {
-    if (!Tile::kAnyRow) prefetch_in_bulk(row, tile);
-  }
-
-  SPECDEC_INLINE void start_reading(const FirstRows& rows, const History& history, Tile& tile,
-                                    Extras& extras) const {
-    tile.load(p_at(rows.p), first_stripe_);
-    load_extras(rows.allowed, history, first_stripe_, extras);
-    // With a reader for every stripe, the batch is small, and latency is all that counts.
-    if (stripe_step_ < stripe_count(size())) return;
-    prefetch(p_at(rows.p), first_stripe_ + kStripes);
-    if (kWithQ && rows.q) prefetch(q_at(rows.q), first_stripe_);
-  }
-
   // `tile` and `extras` hold those of the first tile.
   SPECDEC_INLINE void row_stats(const Brief& brief, Tile& tile, Extras extras) {
-    const bool with_q = kWithQ && brief.with_q, argmax = brief.argmax;
+    const bool has_list = listed().ids.data;
+    const bool with_q = kWithQ && brief.with_q && !has_list, argmax = brief.argmax;
     const char *p = command().p, *q = kWithQ ? command().q : nullptr;
     const auto row_of = [&](Cursor c) { return kWithQ && c.in_q ? q_at(q) : p_at(p); };
     const float p_scale = brief.p_scale;
     Boosts boosts{};
-    if (brief.draws) {
+    if (brief.draws || has_list) {
       boosts = {command().noise.lane_boost(lane_here()),
                 kFilters ? command().noise.backup().lane_boost(lane_here()) : 0.f};
     }
     Summary share{}, raw_share{};
+    float unlisted_share = 0.f;
     for (Cursor here{first_stripe_, 0};;) {
       const Cursor next = after(here, with_q);
       const bool last = next.tile == kPastTheEnd, in_q = kWithQ && here.in_q;
       const float scale = in_q ? command().q_scale : p_scale;
+      const uint32_t unlisted = has_list ? places_without(listed(), here.tile, lane_id()) : ~0u;
       tile.settle(row_of(here), here.tile);
       if (is_masked() && !in_q) tile.keep(places_allowed(extras.mask));
       if (Traits::kDrawsChildren)
@@ -201,7 +110,7 @@ class Reader {
       // The next loads start only once this tile has come, as a warp that waits for one load waits
       // for all in flight.
       const auto load_next = [&](Tile& into) {
-        into.load(row_of(next), next.tile);
+        load(into, row_of(next), next.tile);
         if (!(kWithQ && next.in_q)) load_extras(command().allowed, history(), next.tile, extras);
       };
       auto&& logits = editable(tile);
@@ -219,11 +128,21 @@ class Reader {
         if (!last) load_next(ahead);
       }
       Summary part{max, 0.f, argmax ? first_token_at(logits, max, here.tile) : 0, own_max};
-      if (scale > 0.f && max != -INFINITY) part.mass = weigh_tile(logits, max, scale);
+      Weights weights{};
+      if (Traits::kTakesLists && __any_sync(kAllLanes, ~unlisted)) {
+        weights = weigh_tile(logits, max, scale, unlisted);
+      } else if (scale > 0.f && max != -INFINITY) {
+        weights.all = weights.some = weigh_tile(logits, max, scale);
+      }
+      part.mass = weights.all;
       if (!Tile::kTwoFit && !last) load_next(tile);
+      unlisted_share = here.starts_stripe()
+                           ? weights.some
+                           : merge({share.max, unlisted_share}, {max, weights.some}, scale).mass;
       share = here.starts_stripe() ? part : merge(share, part, scale);
       if (ends_stripe(next)) {
         send<kFilters>(here, share, scale > 0.f, argmax, boosts);
+        if (has_list) send<false>({here.tile, 1}, {share.max, unlisted_share}, true, false, boosts);
         if (!in_q) take_note(here, takes_raw_notes() ? Summary(raw_share) : Summary(share));
       }
       if (last) break;
@@ -247,6 +166,7 @@ class Reader {
 
   SPECDEC_INLINE void take_note(Cursor here, const Summary& share) const {
     if (!Traits::kTakesNotes || !command().notes) return;
+    if (kWithQ && here.stripe() >= stripe_count(batch_.target.first.size)) return;  // q is longer
     const Summary whole{share.max, warp_sum(share.mass), 0, second_largest(share)};
     // After one store to a generic address, ptxas takes no generic load for uniform.
     if (lane_id() == 0)
@@ -295,6 +215,7 @@ class Reader {
       if (is_masked()) p_stored.keep(places_allowed(extras.mask) >> first);
       auto&& p_part = editable(p_stored);
       edit(p_part, tile, extras.seen, first);
+      if (listed().ids.data) p_part.keep(places_without(listed(), tile, lane_id()) >> first);
       if (kFilters && o.cutoff.last_tie < (tile + 1) * kTileSize)
         p_part.keep(places_before_cut(p_part, token_at(tile, lane_id(), first), o.cutoff));
       if constexpr (kWithQ) {
@@ -324,36 +245,6 @@ class Reader {
     return sum_values<4>([&](int i) { return chains[i]; });
   }
 
-  // Calls `action(tile, logits)` for this warp's share of the tiles of p that the pass wants.
-  template <class Action>
-  SPECDEC_INLINE void each_wanted_tile(Action action) const {
-    const Command& o = command();
-    const Row row = p_at(o.p);
-#pragma unroll 1
-    for (int i = first_stripe_; i < o.wanted_count; i += stripe_step_) {
-      if (i + stripe_step_ < o.wanted_count) prefetch(row, o.wanted[i + stripe_step_]);
-#pragma unroll 1
-      for (int index = o.wanted[i]; index * kTileSize < size(); index += kStripes) {
-        Tile tile;
-        Extras extras{};
-        tile.load(row, index);
-        load_extras(o.allowed, history(), index, extras);
-        tile.settle(row, index);
-        if (is_masked()) tile.keep(places_allowed(extras.mask));
-        auto&& logits = editable(tile);
-        edit(logits, index, extras.seen);
-        action(index, logits);
-      }
-    }
-  }
-
-  // A bit for each place whose logit is at least `bound`.
-  template <class Logits>
-  SPECDEC_INLINE static uint32_t places_from(float bound, const Logits& logits) {
-    return fold_values<kLaneSize>([&](int i) { return logits[i] >= bound ? 1u << i : 0; },
-                                  [](uint32_t a, uint32_t b) { return a | b; });
-  }
-
   SPECDEC_INLINE void histogram() {
     if constexpr (kFilters) {
       const Command& o = command();
@@ -377,10 +268,10 @@ class Reader {
   }
 
   SPECDEC_INLINE void survey() {
-    if constexpr (Traits::kLists) {
+    if constexpr (Traits::kSurveys) {
       TeamList& list = shared_list();
       const Survey wanted = list.survey;
-      int listed = 0, counted = 0;
+      int appended = 0, counted = 0;
       each_wanted_tile([&](int tile, const auto& logits) {
         const int first_token = token_at(tile, lane_id(), 0);
         const auto kept_by = [&](Cutoff cutoff) {
@@ -392,10 +283,10 @@ class Reader {
         list.append(team(), places, [&](int place) {
           return Candidate{first_token + token_at(0, 0, place), logits.at(place)};
         });
-        listed += __popc(places);
+        appended += __popc(places);
         if (Traits::kDescribes) counted += __popc(kept_by(wanted.counted));
       });
-      list.add_to_tally(team(), {warp_sum(listed), warp_sum(counted)});
+      list.add_to_tally(team(), {warp_sum(appended), warp_sum(counted)});
     }
   }
 
@@ -414,30 +305,6 @@ class Reader {
     shared_.exchange.broadcast(team(), command().round, here.in_q * kStripes + here.stripe(),
                                whole);
   }
-
-  // A bit for each of this lane's places. A run is one byte of the bitmask, so each four lanes
-  // transpose the bytes of the words that `load_mask` gave them.
-  SPECDEC_INLINE static uint32_t places_allowed(uint32_t word) {
-    const int lane = lane_here();
-    word = __byte_perm(word, __shfl_xor_sync(kAllLanes, word, 1), lane & 1 ? 0x3715 : 0x6240);
-    return __byte_perm(word, __shfl_xor_sync(kAllLanes, word, 2), lane & 2 ? 0x3276 : 0x5410);
-  }
-
-  // Clears the places of the tied tokens that a cutoff drops. `first_token` is that of place 0.
-  template <class Part>
-  SPECDEC_INLINE static uint32_t places_before_cut(const Part& part, int first_token,
-                                                   Cutoff cutoff) {
-    const int last = cutoff.last_tie - first_token;
-    return fold_values<Part::kCount>(
-        [&](int i) { return part[i] != cutoff.logit || token_at(0, 0, i) <= last ? 1u << i : 0; },
-        [](uint32_t a, uint32_t b) { return a | b; });
-  }
-
-  const Batch& batch_;
-  SharedStorage<kFilters>& shared_;
-  float* const staging_;
-  int first_stripe_, stripe_step_;
-  int turn_ = 0;
 };
 
 }  // namespace specdec::cuda

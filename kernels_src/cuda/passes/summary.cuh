@@ -37,6 +37,21 @@ SPECDEC_INLINE float weigh_tile(const Tile& tile, float max, float scale) {
   return sum_values<kLaneSize>([&](int place) { return partial_weight(tile[place], max, scale); });
 }
 
+// The same, and its weight in only some places.
+struct Weights {
+  float all, some;
+};
+
+template <class Tile>
+SPECDEC_INLINE Weights weigh_tile(const Tile& tile, float max, float scale, uint32_t places) {
+  const auto weights = [&](int place) {
+    const float own = partial_weight(tile[place], max, scale);
+    return Weights{own, places >> place & 1 ? own : 0.f};
+  };
+  return fold_values<kLaneSize>(
+      weights, [](Weights a, Weights b) { return Weights{a.all + b.all, a.some + b.some}; });
+}
+
 // This lane's first token with that logit, or a number past every token.
 template <int kRun = kRunSize, class Tile>
 SPECDEC_INLINE int first_token_at(const Tile& tile, float logit, int tile_index) {

@@ -29,16 +29,28 @@ class SeenList {
   template <class Action>
   SPECDEC_INLINE void each(const History& history, int tile, Action action) const {
     const int length = __shfl_sync(kAllLanes, first_, 0);
-    Seen now{first_}, next{second_};
+    if (uint32_t(lane_id() - 1) < uint32_t(length)) action(Seen{first_});
+    Seen next{second_};
 #pragma unroll 1
-    for (int first = -1; first < length; first += kLanes) {
+    for (int first = kLanes - 1; first < length; first += kLanes) {
       const int i = first + lane_id();
-      const Seen own = now;
-      now = next;
-      if (i + 2 * kLanes < length) next = history.tiles[tile].list[i + 2 * kLanes];
-      if (uint32_t(i) < uint32_t(length)) action(own);
+      const Seen own = next;
+      if (i + kLanes < length) next = history.tiles[tile].list[i + kLanes];
+      if (i < length) action(own);
     }
     __syncwarp();
+  }
+
+  // Returns the entry of each lane's own place, of those that `lane` has in the tile.
+  SPECDEC_INLINE Seen spread(const History& history, int tile, int lane, uint32_t* room) const {
+    room[lane_id()] = 0;
+    __syncwarp();
+    each(history, tile, [&](Seen seen) {
+      const int place = seen.place();
+      if (place / kRunSize % kLanes == lane)
+        room[place / (kRunSize * kLanes) * kRunSize + place % kRunSize] = seen.bits;
+    });
+    return {room[lane_id()]};
   }
 
  private:

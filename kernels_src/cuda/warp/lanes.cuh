@@ -85,6 +85,8 @@ struct WarpLanes {
   }
 
   SPECDEC_INLINE static bool any(bool own) { return __any_sync(kAllLanes, own); }
+  SPECDEC_INLINE static int most(int own) { return __reduce_max_sync(kAllLanes, own); }
+  SPECDEC_INLINE static float total(float own) { return uniform(warp_sum(own)); }
 
   template <class Action>
   SPECDEC_INLINE static void each(int count, Action action) {
@@ -131,6 +133,27 @@ struct WarpLanes {
     return warp_sum(total);
   }
 
+  template <class Speed>
+  SPECDEC_INLINE static int fastest(int count, Speed speed) {
+    ArgMax best;
+    each(count, [&](int i) { best.enter(i, speed(i)); });
+    return best.warp_winner();
+  }
+
+  template <class Load, class Use>
+  SPECDEC_INLINE static void gather(int count, Load load, Use use) {
+#pragma unroll 1
+    for (int first = 0; first < count; first += 2 * kLanes) {
+      const int i = first + lane_here();
+      const auto own = load(min(i, count - 1)), next = load(min(i + kLanes, count - 1));
+      if (i < count) use(i, own);
+      if (i + kLanes < count) use(i + kLanes, next);
+    }
+    __syncwarp();
+  }
+
+  SPECDEC_INLINE static int exchange(int& place, int value) { return atomicExch(&place, value); }
+
   template <class Value, class Put>
   SPECDEC_INLINE static void scan(int count, Value value, Put put) {
     int64_t before = 0;
@@ -146,6 +169,7 @@ struct WarpLanes {
       if (i < count) put(i, before + total);
       before += __shfl_sync(kAllLanes, total, kLanes - 1);
     }
+    __syncwarp();
   }
 
   template <class T>

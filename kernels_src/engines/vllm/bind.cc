@@ -64,7 +64,9 @@ void verify(PackedArgs values) {
   call.args.rule = call.next_as<bool>() ? Rule::kBlock : Rule::kToken;
   call.read_settings_of_slots(batch.slot_count);
   const Argument draft = call.next("draft_logits"), mapping = call.next("row_mapping");
-  if (draft.is_given()) {
+  if (const Argument ids = call.next("draft_ids"); ids.is_given()) {
+    call.read_sparse_q(ids, draft, call.args.nodes - 1);
+  } else if (draft.is_given()) {
     const int64_t rows = mapping.is_given() ? draft.size(0) : batch.slot_count;
     const Row first = draft.row();
     draft.expect_shape({rows, call.args.nodes - 1, first.size});

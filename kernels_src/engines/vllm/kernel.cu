@@ -9,6 +9,7 @@ struct Inputs<Traits, VllmArgs> {
   // The plugin does not use dependent launch.
   SPECDEC_INLINE static FirstRows first_rows(const VllmArgs& args, uint32_t item, int node) {
     const Span span = span_of(args, item);
+    if (Traits::kTakesLists) prefetch_list(args, span.slot, node);
     const char* p = node < span.rows ? args.target.at(0, span.first_row + node).data : nullptr;
     return {p, nullptr, nullptr, span.slot};
   }

@@ -5,6 +5,23 @@
 
 namespace specdec {
 
+// The child that is chosen in a turn.
+struct Child {
+  int number;
+  bool is_fixed;  // it is the likeliest token that is left
+
+  // The sampled child of a mixed node is drawn last and verified first.
+  SPECDEC_INLINE Child(Drafting drafting, int turn, int count)
+      : number(drafting != Drafting::kMixed ? turn
+               : turn + 1 == count          ? 0
+                                            : turn + 1),
+        is_fixed(drafting == Drafting::kFixed || (drafting == Drafting::kMixed && number > 0)) {}
+
+  SPECDEC_INLINE Noise noise(const Request& request, int node) const {
+    return Noise::of(request.key, request.offset, Purpose::kDraft, node).for_child(number);
+  }
+};
+
 // `args.target` holds the rows, `args.tokens` their node numbers, and `args.out_tokens` has a row
 // of `args.children` tokens for each. `chosen` has room for as many nodes.
 template <class Passes>
@@ -16,18 +33,14 @@ SPECDEC_INLINE void draw_children(const VerifyArgs& args, const Request& request
   const Drafting drafting = request.scale > 0.f ? args.drafting : Drafting::kFixed;
   bool exhausted = request.status || uint64_t(node) >= kMaxNodes;
   for (int turn = 0; turn < count; ++turn) {
-    // The sampled child of a mixed node is drawn last and verified first.
-    const int child = drafting == Drafting::kMixed && turn + 1 == count
-                          ? 0
-                          : turn + (drafting == Drafting::kMixed);
+    const Child child(drafting, turn, count);
     Pass pass{};
     pass.kind = Pass::kRowStats;
     pass.p.row = args.target.at(request.index, row);
-    pass.argmax = drafting == Drafting::kFixed || (drafting == Drafting::kMixed && child > 0);
+    pass.argmax = child.is_fixed;
     pass.draws = !pass.argmax;
     pass.p.scale = pass.draws ? request.scale : 0.f;
-    pass.noise =
-        Noise::of(request.key, request.offset, Purpose::kDraft, int(node)).for_child(child);
+    pass.noise = child.noise(request, int(node));
     pass.without = {chosen, 0, 0, drafting == Drafting::kWithReplacement ? 0 : turn};
     int token = Node::kUnused;
     if (!exhausted) {
@@ -38,8 +51,9 @@ SPECDEC_INLINE void draw_children(const VerifyArgs& args, const Request& request
     }
     Lanes::store(chosen[turn].token, token);
     Lanes::store(chosen[turn].parent, int16_t(0));
-    Lanes::each(1,
-                [&](int) { args.out_tokens.put(request.index * args.nodes + row, child, token); });
+    Lanes::each(1, [&](int) {
+      args.out_tokens.put(request.index * args.nodes + row, child.number, token);
+    });
   }
 }
 

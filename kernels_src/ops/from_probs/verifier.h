@@ -41,7 +41,7 @@ struct FromProbsScratch {
 
 // One request, and its `Distributions` for rules/walk.h.
 template <class Lanes, Provided kProvided>
-class FromProbsRequest {
+class FromProbsRequest : public DenseAnswers {
  public:
   using Real = float;
 

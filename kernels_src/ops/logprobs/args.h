@@ -18,7 +18,7 @@ struct LogprobArgs {
   LogprobsOf of;
   int top;
   Output<float> logprobs, entropy;
-  IdListOutput ranks, top_ids;  // a rank is a list of one entry
+  IdLists ranks, top_ids;  // a rank is a list of one entry
   ListOutput<float> top_logprobs;
 };
 

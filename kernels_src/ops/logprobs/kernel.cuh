@@ -6,7 +6,7 @@
 #include "cuda/passes/reader.cuh"
 #include "ops/logprobs/describe.h"
 #include "ops/verify/inputs.cuh"
-#include "ops/verify/verifier.h"
+#include "ops/verify/plan.h"
 
 namespace specdec::cuda {
 
@@ -39,11 +39,11 @@ class NotedLeader : public Leader<Tile, Traits> {
 };
 
 template <class Tile, class Traits, class Args>
-SPECDEC_INLINE void describe_row(const Args& args) {
+SPECDEC_INLINE void describe_row(const Args& args, const Plan& plan) {
   __shared__ SharedStorage<true> shared;
   __shared__ Request request;
   __shared__ Summary notes[kStripes];
-  extern __shared__ Node nodes[];
+  extern __shared__ __align__(16) Node nodes[];
   const uint32_t index = blockIdx.x / args.nodes;
   if (warp_id() == 0) {
     shared.clear();
@@ -54,15 +54,14 @@ SPECDEC_INLINE void describe_row(const Args& args) {
   const Emitted emitted = emitted_at(args, index, blockIdx.x - index * args.nodes);
   if (warp_id() == 0) {
     WarpLanes::store(request, Inputs<Traits, Args>::fetch(args, index, nodes));
-  } else if (args.notes.data && emitted.token >= 0) {
+  } else if (args.notes.data && (emitted.token >= 0) & (span_of(args, index).rows > 0)) {
     const Summary* stored = reinterpret_cast<const Summary*>(args.notes.at(index, emitted.node));
     const int stripes = stripe_count(args.target.first.size);
     for (int i = threadIdx.x - kLanes; i < stripes; i += blockDim.x - kLanes) notes[i] = stored[i];
   }
   if (emitted.token >= 0) {
     block_sync();
-    if (warp_id() > 0)
-      return Reader<Tile, Traits>(args, shared, Scratch::staging(nodes, args)).serve({}, {});
+    if (warp_id() > 0) return Reader<Tile, Traits>(args, shared, plan.staging(nodes)).serve({}, {});
     NotedLeader<Tile, Traits> leader(args, shared, args.notes.data ? notes : nullptr);
     RowDescriber(args, args.logprobs, request, leader, emitted).write();
     leader.dismiss_readers();

@@ -82,7 +82,7 @@ class RowSoftmax {
 
   bool write_one_hot(const ScaledRow& scaled, float* out) const {
     cpu::Summary summary;
-    summary.read(scaled, {});
+    summary.read(scaled);
     if (!is_finite(summary.max)) return false;
     std::fill_n(out, size_, 0.f);
     out[summary.argmax] = 1.f;

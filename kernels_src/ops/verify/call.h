@@ -6,6 +6,7 @@
 
 #include "ffi/arguments.h"
 #include "ops/verify/args.h"
+#include "rules/draft_list.h"
 
 namespace specdec {
 
@@ -86,8 +87,9 @@ class Call : public Arguments {
   // Only a call that has any of these passes them. `rows` is how many rows of q a request has.
   void read_draft(int rows) {
     const Argument as_logits = next("draft_logits"), as_probs = next("draft_probs"),
-                   temperature = next("draft_temperature"), places = next("draft_vocabulary");
-    const int64_t mapped_size = next_as<int64_t>();
+                   ids = next("draft_probs.ids"), temperature = next("draft_temperature"),
+                   places = next("draft_vocabulary");
+    const Argument target_ids = next("draft_vocabulary");
     const Argument& draft = as_probs.is_given() ? as_probs : as_logits;
     if (as_logits.is_given() && as_probs.is_given()) {
       as_probs.bad_value("and draft_logits exclude each other");
@@ -96,13 +98,19 @@ class Call : public Arguments {
       if (!as_logits.is_given()) temperature.bad_value("applies only to draft_logits");
       read_setting(kDraftTemperature, temperature);
     }
-    if (!draft.is_given()) {
+    if (!draft.is_given() && !ids.is_given()) {
       if (places.is_given()) places.bad_value("applies only to draft_logits or draft_probs");
       return;
     }
+    if (ids.is_given()) {
+      if (places.is_given())
+        places.bad_value("does not apply to a SparseProbs, whose ids are the target's");
+      return read_sparse_q(ids, as_probs, rows);
+    }
     Row first = draft.row();
     first.holds_probabilities = as_probs.is_given();
-    draft.expect_shape({slots_of(draft), rows, places.is_given() ? mapped_size : first.size});
+    draft.expect_shape(
+        {slots_of(draft), rows, places.is_given() ? target_ids.size(0) : first.size});
     args.draft = {first, draft.stride(0), draft.stride(1)};
     const int size = args.target.first.size;
     if (!places.is_given()) {
@@ -113,6 +121,16 @@ class Call : public Arguments {
       places.bad_value("maps to id " + std::to_string(places.size(0) - 1) +
                        ", but the target has " + std::to_string(size) + " tokens");
     }
+  }
+
+  void read_sparse_q(const Argument& ids, const Argument& probs, int rows) {
+    const int64_t length = probs.size(-1);
+    if (length < 1 || length > DraftList::kLongest)
+      probs.bad_shape("[..., M] with M from 1 to " + std::to_string(DraftList::kLongest));
+    probs.expect_shape({slots_of(probs), rows, length});
+    ids.expect_shape({probs.size(0), rows, length});
+    args.listed_ids = {ids.ids(), ids.stride(1)};
+    args.listed_probs = {probs.row(), probs.stride(0), probs.stride(1)};
   }
 
   void read_result() {
@@ -138,9 +156,10 @@ class Call : public Arguments {
   void read_notes(VerifyArgs& into) {
     const Argument notes = next_written("the notes");
     if (!notes.is_given()) return;
-    into.notes =
-        notes.output<float>({into.requests, into.nodes, 4 * stripe_count(logits.size(-1))});
-    into.notes.step = notes.stride(1);
+    constexpr int kNoteBytes = 16;
+    const int64_t step = kNoteBytes * stripe_count(logits.size(-1)), stride = into.nodes * step;
+    char* data = notes.output<float>({(into.requests * stride + kNoteBytes) / 4}).data;
+    into.notes = {data + -reinterpret_cast<uintptr_t>(data) % kNoteBytes, stride, step};
     into.notes_are_raw = into.logprobs.of == LogprobsOf::kRaw;
   }
 
@@ -151,24 +170,28 @@ class Call : public Arguments {
     args.typical_threshold = threshold.fraction(), args.typical_alpha = alpha.fraction();
   }
 
-  void verify() {
-    if (args.requests > kMaxRequests) logits.bad_value(too_many_rows());
-    if (args.requests == 0) return;
+  void verify() { launch_with(args); }
+
+  // `own` is `args`, or an op's extension of them.
+  template <class Args>
+  void launch_with(Args& own) {
+    if (own.requests > kMaxRequests) logits.bad_value(too_many_rows());
+    if (own.requests == 0) return;
     if (slot_count_ == 0)
       logits.bad_value("has requests, but the tensors that slots indexes are empty");
-    args.slot_count = slot_count_.value_or(INT64_MAX);
-    args.releases_early = releases_early();
-    run(args, launch());
+    own.slot_count = slot_count_.value_or(INT64_MAX);
+    own.releases_early = releases_early();
+    run(own, launch());
   }
-
- private:
-  static constexpr int kMaxStopTokens = 1024, kMaxBiases = 4096;
 
   // How long the tensors with an entry per request must be. With slots, the first one decides.
   int64_t slots_of(const Argument& tensor) {
     if (!slot_count_) slot_count_ = tensor.size(0);
     return *slot_count_;
   }
+
+ private:
+  static constexpr int kMaxStopTokens = 1024, kMaxBiases = 4096;
 
   // The fields of `Sampling`, which come in an array or else one by one, and then the seed that was
   // drawn if it has none.
@@ -285,7 +308,7 @@ class Call : public Arguments {
     if (!mask.has_dtype(kDLInt, 32)) mask.bad_type("int32");
     const auto shape = logits.shape();
     std::vector<int64_t> needed(shape.begin(), shape.end());
-    needed.back() = (needed.back() + 31) / 32;
+    needed.back() = (args.target.first.size + 31) / 32;
     if (mask.rank() != logits.rank() || mask.size(-1) < needed.back() ||
         !std::equal(needed.begin(), needed.end() - 1, mask.shape().begin())) {
       mask.bad_shape(shape_text(needed) + ", a bit for each of the target's logits");

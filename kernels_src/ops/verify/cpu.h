@@ -31,6 +31,7 @@ class Workspace {
     const auto open = [&](int node) {
       if (!scratch.nodes[node].opened.is_open()) verifier.ask_for(node), verifier.open(node);
     };
+    passes.draft_list().forget<OneLane>();
     verifier.check_drafts();
     for (int node = window_ - 1; node >= 0; --node) open(node);
     if (window_ > 1 && verifier.can_leap()) verifier.leap();

@@ -24,6 +24,17 @@ struct LaneValues {
   }
 };
 
+// Starts a node's list on its way. Some lanes take the lines of its ids, and some its
+// probabilities.
+SPECDEC_INLINE void prefetch_list(const VerifyArgs& args, int64_t slot, int node) {
+  const int entry = lane_id() / 2 * 16;
+  if (!args.has_lists() || node + 1 >= args.nodes || entry >= args.listed_probs.first.size) return;
+  const Row probs = args.listed_probs.at(slot, node);
+  const char* at = lane_id() % 2 ? probs.data + entry * probs.step
+                                 : args.list_at(slot, node).ids.at(0, entry).address;
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(at)));
+}
+
 template <class Traits, class Args>
 struct Inputs {
   // By a reader. Waits for the inputs, and returns the rows of its team's first node.
@@ -35,7 +46,8 @@ struct Inputs {
                    args.allowed.at(index, node).data};
     wait_for_inputs(rows.p);
     let_next_kernel_start(args.releases_early);
-    if (Traits::kEdits) rows.slot = span_of(args, index).slot;
+    if (Traits::kEdits || Traits::kTakesLists) rows.slot = span_of(args, index).slot;
+    if (Traits::kTakesLists) prefetch_list(args, rows.slot, node);
     if (!moves_rows(args)) return rows;
     const Span span = span_of(args, index);
     if (node >= span.rows) return {};
@@ -43,12 +55,24 @@ struct Inputs {
             rows.allowed + span.first_row * args.allowed.row_stride, rows.slot};
   }
 
-  // By a leader. Each lane fetches one setting and one node, ahead of the readers' flood of loads.
+  // By a leader.
   SPECDEC_INLINE static Request fetch(const Args& args, uint32_t index, Node* nodes) {
+    return fetch(args, index, nodes, [&](int64_t slot, bool is_spoiled, SettingValues& values) {
+      if constexpr (Traits::kEdits)
+        read_edits<WarpLanes>(args, slot, nodes, is_spoiled, values, shared_edits());
+    });
+  }
+
+  // Each lane fetches one setting and one node, ahead of the readers' flood of loads.
+  template <class WithEdits>
+  SPECDEC_INLINE static Request fetch(const Args& args, uint32_t index, Node* nodes,
+                                      WithEdits with_edits) {
     const Setting own_setting = LaneValues<Traits>::own_setting(args);
     const bool by_slot = own_setting.by_slot;
     const Cell setting_cell = own_setting.at(by_slot ? 0 : index);
-    const NodeCells node_cells(args, index, lane_id(), Traits::kTakesTrees);
+    constexpr bool kTakesBoth = (Traits::kTakesTrees && Traits::kTakesChains) || Traits::kProposes;
+    const bool is_tree = kTakesBoth ? args.parents.data != nullptr : Traits::kTakesTrees;
+    const NodeCells node_cells(args, index, lane_id(), is_tree);
     wait_for_inputs(setting_cell.address, node_cells.token.address, node_cells.parent.address);
     Number setting = setting_cell.load();
     const Number token = node_cells.token.load(), parent = node_cells.parent.load();
@@ -60,12 +84,11 @@ struct Inputs {
       if (lane_id() < args.nodes)
         fill_node(args, lane_id(), token.integer(), parent.integer(), nodes[lane_id()]);
       WarpLanes::each(args.nodes - kLanes, [&](int n) {
-        read_node(args, index, kLanes + n, Traits::kTakesTrees, nodes[kLanes + n]);
+        read_node(args, index, kLanes + n, is_tree, nodes[kLanes + n]);
       });
     }
     SettingValues values(LaneValues<Traits>{setting}, LaneValues<Traits>::kNames);
-    if constexpr (Traits::kEdits)
-      read_edits<WarpLanes>(args, span.slot, nodes, is_spoiled, values, shared_edits());
+    with_edits(span.slot, is_spoiled, values);
     return Request(args, index, span, values);
   }
 };

@@ -21,11 +21,19 @@ namespace specdec::cuda {
 using OwnTraits = Traits<SPECDEC_VARIANT / kPackings>;
 using OwnTile = TileFor<Packing(SPECDEC_VARIANT % kPackings)>;
 
-// More warps keep memory busier, so these are the fewest with which no kernel for chains spills. A
-// processor holds four blocks of nine warps at 56 registers, three at up to 72, and two at 96.
+// More warps keep memory busier, so these are about the fewest with which no kernel for chains
+// spills. A processor holds four blocks of nine warps at 56 registers, three at up to 72, and two
+// at 96.
 SPECDEC_ANYWHERE constexpr int registers() {
-  if (OwnTraits::kEdits)
-    return OwnTraits::kTakesQ && !OwnTile::kIsAligned && !OwnTraits::kAnyRule ? 128 : 96;
+  if (OwnTraits::kEdits) {
+    const bool has_wide_tiles = OwnTile::kIsAligned ? !OwnTile::kTwoFit : OwnTraits::kTakesQ;
+    const bool has_long_walk = OwnTraits::kTakesLists && OwnTraits::kRule == Rule::kBlock;
+    return (has_wide_tiles || has_long_walk) && !OwnTraits::kAnyRule ? 128 : 96;
+  }
+  if (OwnTraits::kTakesLists) {
+    if (!OwnTile::kIsAligned || OwnTraits::kRule == Rule::kBlock) return 96;
+    return OwnTraits::kFilters && !OwnTraits::kTakesTrees ? 80 : 72;
+  }
   if (OwnTile::kAnyRow) return OwnTraits::kFilters || OwnTraits::kTakesQ ? 96 : 56;
   if (OwnTraits::kFilters) {
     const bool is_widest = !OwnTile::kTwoFit && OwnTraits::kRule == Rule::kBlock;
@@ -38,8 +46,8 @@ SPECDEC_ANYWHERE constexpr int registers() {
 constexpr int kMessageWords =
     OwnTraits::kAnyRule || (OwnTraits::kRule == Rule::kBlock && OwnTraits::kFilters)
         ? OpenedNode::kAllWords
-    : OwnTraits::kTakesQ ? OpenedNode::kSampledWords
-                         : OpenedNode::kFixedWords;
+    : OwnTraits::kTakesQ || OwnTraits::kTakesLists ? OpenedNode::kSampledWords
+                                                   : OpenedNode::kFixedWords;
 
 using OwnLeader = Leader<OwnTile, OwnTraits>;
 using OwnVerifier = Verifier<OwnLeader>;
@@ -81,6 +89,7 @@ SPECDEC_INLINE void verify(const Args& args, const Plan& plan, Request& request,
   __shared__ CrewState state;
   Crew<kMessageWords> crew(plan, state, request.index * args.nodes, member, ticket);
   OwnVerifier verifier(args, request, leader, Scratch(nodes, args.nodes));
+  if constexpr (OwnTraits::kTakesLists) leader.draft_list().template forget<WarpLanes>();
   verifier.check_drafts();
   if (args.wants_logprobs) prefetch_draft_logits(args, request, verifier.tree());
 
@@ -113,7 +122,7 @@ SPECDEC_INLINE void run_block(const Args& args, const Plan& plan) {
                 kSharedBytes);
   __shared__ Shared shared;
   __shared__ Request request;
-  extern __shared__ Node nodes[];
+  extern __shared__ __align__(16) Node nodes[];
   const Team team;
   shared.exchange.open(team);
   const uint32_t index = team.index / plan.teams;
@@ -121,7 +130,7 @@ SPECDEC_INLINE void run_block(const Args& args, const Plan& plan) {
   shared.exchange.await_team(team);
 
   if (warp_id() > 0) {
-    Reader<OwnTile, OwnTraits> reader(args, shared, Scratch::staging(nodes, args));
+    Reader<OwnTile, OwnTraits> reader(args, shared, plan.staging(nodes));
     return reader.serve(Inputs<OwnTraits, Args>::first_rows(args, index, member),
                         args.edit_tables.history);
   }
@@ -145,7 +154,7 @@ SPECDEC_INLINE void run_block(const Args& args, const Plan& plan) {
 template <class Args>
 SPECDEC_INLINE void run_variant(const Args& args, const Plan& plan) {
   if constexpr (OwnTraits::kDescribes) {
-    describe_row<OwnTile, OwnTraits>(args);
+    describe_row<OwnTile, OwnTraits>(args, plan);
   } else {
     run_block(args, plan);
   }

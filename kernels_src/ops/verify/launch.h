@@ -12,25 +12,28 @@
 namespace specdec::cuda {
 
 template <class Args>
-Kernel<Args, Plan>& kernel_in(const char* cubin) {
+Kernel<Args, Plan>& kernel_in(const char* cubin, const char* name = "specdec_verify") {
   static std::mutex mutex;
   static auto& kernels = *new std::map<const char*, Kernel<Args, Plan>>;
   const std::lock_guard<std::mutex> lock(mutex);
-  return kernels.try_emplace(cubin, cubin, "specdec_verify").first->second;
+  return kernels.try_emplace(cubin, cubin, name).first->second;
 }
 
 // Returns a block's dynamic shared memory, and leaves it only the readers that have room there.
-inline size_t fit_staging(const VerifyArgs& args, const Capacity& capacity, Schedule& schedule) {
+inline size_t fit_staging(const VerifyArgs& args, const Capacity& capacity, Schedule& schedule,
+                          Plan& plan) {
+  constexpr int kTileBytes = kTileSize * sizeof(float);
   if (!args.has_edits) return Scratch::bytes(args);
-  const int start = Scratch::bytes(args) + Scratch::kStagingAlignment;
-  const int room = (capacity.shared_bytes - start) / int(Scratch::kStagedTileBytes);
+  const int start = plan.staging_offset =
+      divide_up(Scratch::bytes(args), sizeof(uint4)) * sizeof(uint4);
+  const int room = (capacity.shared_bytes - start) / kTileBytes;
   if (room < 1) {
     throw std::runtime_error("specdec_jit: this GPU has too little shared memory for " +
                              std::to_string(args.nodes) +
                              " nodes with penalties, biases or min_tokens");
   }
   schedule.warps = std::min(schedule.warps, room);
-  return start + schedule.warps * Scratch::kStagedTileBytes;
+  return start + schedule.warps * kTileBytes;
 }
 
 // A processor's warps are divided among its share of the rows, so that all are read at once.
@@ -46,8 +49,9 @@ void launch_description(Args args, const char* cubin, Stream& stream) {
   const int forced = stream.launch.schedule.warps;
   Schedule s{1, std::min({forced ? forced : warps - 1, capacity.block_warps - 1,
                           stripe_count(args.target.first.size)})};
-  const size_t shared_bytes = fit_staging(args, capacity, s);
-  kernel.launch(stream, capacity, {rows, 1, s.warps + 1, shared_bytes}, args, Plan{});
+  Plan plan{};
+  const size_t shared_bytes = fit_staging(args, capacity, s, plan);
+  kernel.launch(stream, capacity, {rows, 1, s.warps + 1, shared_bytes}, args, plan);
 }
 
 template <class Args>
@@ -66,7 +70,7 @@ void launch_verify(const Args& args, const Launch& launch) {
     if (!lease) plan.teams = 1;
   }
   Schedule s = choose_schedule(args, capacity, plan.teams, launch.schedule);
-  const size_t shared_bytes = fit_staging(args, capacity, s);
+  const size_t shared_bytes = fit_staging(args, capacity, s, plan);
   kernel.launch(stream, capacity, {args.requests * s.teams, s.blocks, s.warps + 1, shared_bytes},
                 args, plan);
   if (describing) launch_description(as_described(args), describing, stream);

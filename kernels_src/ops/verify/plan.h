@@ -1,7 +1,7 @@
 // What the host tells the verification kernel about its schedule.
 #pragma once
 
-#include <cstdint>
+#include "core/portable.h"
 
 namespace specdec::cuda {
 
@@ -24,6 +24,13 @@ struct MailboxLease {
 struct Plan {
   int teams;           // for each request
   MailboxLease lease;  // if a request's teams have anything to tell each other
+
+  // With edits, each reader has a tile of floats in dynamic shared memory, after the nodes.
+  int staging_offset;
+
+  SPECDEC_INLINE float* staging(void* nodes) const {
+    return reinterpret_cast<float*>(static_cast<char*>(nodes) + staging_offset);
+  }
 };
 
 }  // namespace specdec::cuda

@@ -7,12 +7,13 @@
 #include "cuda/runtime/capacity.h"
 #include "ops/verify/args.h"
 #include "ops/verify/plan.h"
+#include "ops/verify/variant.h"
 
 namespace specdec::cuda {
 
 // On a chain, the block rule has to open every node.
 inline bool opens_every_node(const VerifyArgs& args) {
-  return args.draft.first.data && args.rule == Rule::kBlock && !args.parents.data;
+  return args.has_q() && args.rule == Rule::kBlock && !args.parents.data;
 }
 
 // The size of the window in crew.cuh. A window that is too small leaves memory idle, and one that
@@ -107,6 +108,36 @@ inline std::optional<Schedule> choose_large_blocks(int64_t teams, int stripes,
   return std::nullopt;
 }
 
+// Where a leader has much to do between passes, teams that go in waves leave memory idle. So all
+// are made resident, up to a point, and divide the processors' warps among them.
+inline Schedule choose_resident(int64_t teams, int stripes, const Capacity& capacity) {
+  constexpr int kMostBlocksEach = 4;  // on a processor
+  const auto readers_for = [&](int blocks_each) {
+    return std::min(capacity.warps / blocks_each, capacity.block_warps) - 1;
+  };
+  Schedule best{1, std::min(readers_for(kMostBlocksEach), stripes)};
+  for (int bits = 0; 1 << bits <= capacity.team_blocks; ++bits) {
+    const int blocks = 1 << bits;
+    const int64_t blocks_each = divide_up(teams * blocks, std::max(capacity.reachable[bits], 1));
+    if (blocks_each > kMostBlocksEach) break;
+    const int warps = std::min<int>(readers_for(blocks_each), divide_up(stripes, blocks));
+    if (divide_up(stripes, blocks * warps) < divide_up(stripes, best.blocks * best.warps) ||
+        bits == 0)
+      best = {blocks, warps};
+  }
+  return best;
+}
+
+// Histograms need a power of two of blocks, and every block needs a stripe to keep it in step.
+inline Schedule as_forced(Schedule s, int stripes, const Capacity& capacity,
+                          const Schedule& forced) {
+  const int wanted =
+      std::min({forced.blocks ? forced.blocks : s.blocks, capacity.team_blocks, stripes});
+  for (s.blocks = 1; 2 * s.blocks <= wanted;) s.blocks *= 2;
+  if (forced.warps) s.warps = std::min(forced.warps, capacity.block_warps - 1);
+  return s;
+}
+
 inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity, int teams,
                                 Schedule forced) {
   const bool filters = args.has_filters;
@@ -117,13 +148,10 @@ inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity
   Schedule s = choose_team(args.requests * teams, crowding, stripes, fewest_warps, capacity);
   if (teams > 1 && !walks_in_windows(args, teams) && !args.draft.first.data)
     s = choose_large_blocks(args.requests * teams, stripes, capacity).value_or(s);
-  // Histograms need a power of two, and every block needs a stripe to keep it in step.
-  const int wanted =
-      std::min({forced.blocks ? forced.blocks : s.blocks, capacity.team_blocks, stripes});
-  for (s.blocks = 1; 2 * s.blocks <= wanted;) s.blocks *= 2;
-  if (forced.warps) s.warps = std::min(forced.warps, capacity.block_warps - 1);
+  if (features_of(args) & (kUsesEdits | kSparseDrafts))
+    s = choose_resident(args.requests * teams, stripes, capacity);
   s.teams = teams;
-  return s;
+  return as_forced(s, stripes, capacity, forced);
 }
 
 }  // namespace specdec::cuda

@@ -18,21 +18,25 @@ enum Feature {
   kTrees = 8,
   kUsesFilters = 16,
   kBlockRule = 32,
-  kEveryRule = 64,   // with neither of these two, the rule is the token or match rule
-  kChildren = 128,   // it draws children instead of verifying
-  kUsesEdits = 256,  // penalties, biases or a minimum length
-  kLogprobs = 512,   // it describes the emitted tokens' rows instead of verifying
+  kEveryRule = 64,       // with neither of these two, the rule is the token or match rule
+  kChildren = 128,       // it draws children instead of verifying
+  kUsesEdits = 256,      // penalties, biases or a minimum length
+  kLogprobs = 512,       // it describes the emitted tokens' rows instead of verifying
+  kSparseDrafts = 1024,  // sampled drafts whose q is a list
+  kProposes = 2048,      // see ops/propose
 };
 
 template <int kFeatures>
 struct Traits {
   static constexpr bool kTakesFixed = kFeatures & kFixedDrafts,
-                        kTakesQ = kFeatures & kSampledDrafts;
+                        kTakesQ = kFeatures & kSampledDrafts,
+                        kTakesLists = kFeatures & kSparseDrafts;
   static constexpr bool kTakesChains = kFeatures & kChains, kTakesTrees = kFeatures & kTrees;
   static constexpr bool kFilters = kFeatures & kUsesFilters, kAnyRule = kFeatures & kEveryRule;
   static constexpr bool kDrawsChildren = kFeatures & kChildren, kEdits = kFeatures & kUsesEdits;
-  static constexpr bool kDescribes = kFeatures & kLogprobs, kLists = kDescribes;
-  static constexpr bool kTakesNotes = kEdits && !kDescribes;
+  static constexpr bool kDescribes = kFeatures & kLogprobs, kProposes = kFeatures & cuda::kProposes;
+  static constexpr bool kSurveys = kDescribes || kProposes;  // and never draws from a row
+  static constexpr bool kTakesNotes = kEdits && !kSurveys;
   static constexpr Rule kRule = kFeatures & kBlockRule ? Rule::kBlock : Rule::kToken;
 
   // Whether a pass may leave out the tokens of some siblings. Only then do commands carry them.
@@ -41,19 +45,24 @@ struct Traits {
 
 inline int features_of(const VerifyArgs& args) {
   if (args.children) return kChildren;
-  const bool is_sampled = args.draft.first.data, is_tree = args.parents.data;
-  const int drafts = (is_sampled ? kSampledDrafts : kFixedDrafts) | (is_tree ? kTrees : kChains);
+  const bool is_sampled = args.has_q(), is_tree = args.parents.data;
+  const int drafts = (args.has_lists() ? kSparseDrafts
+                      : is_sampled     ? kSampledDrafts
+                                       : kFixedDrafts) |
+                     (is_tree ? kTrees : kChains);
   const bool is_rare = is_sampled ? is_tree : explores(args.rule);
   // Edits would double the variants. So they come with filters, and only chains have their own.
   if (args.has_edits && (is_rare || is_tree)) {
-    return kFixedDrafts | kSampledDrafts | kChains | kTrees | kUsesFilters | kEveryRule |
-           kUsesEdits;
+    return kFixedDrafts | kSampledDrafts | kSparseDrafts | kChains | kTrees | kUsesFilters |
+           kEveryRule | kUsesEdits;
   }
   if (is_rare) return drafts | kUsesFilters | kEveryRule;
   // Only the same variants take notes, without which a chain's rows would be read twice.
   const bool edits = args.has_edits || (args.notes.data && !is_tree);
-  return drafts | (args.has_filters || edits ? kUsesFilters : 0) | (edits ? kUsesEdits : 0) |
-         (is_sampled && args.rule == Rule::kBlock ? kBlockRule : 0);
+  const bool is_block = is_sampled && args.rule == Rule::kBlock;
+  const bool filters = args.has_filters || edits || (is_block && args.has_lists());
+  return drafts | (filters ? kUsesFilters : 0) | (edits ? kUsesEdits : 0) |
+         (is_block ? kBlockRule : 0);
 }
 
 inline Packing packing_of(const VerifyArgs& args) {

@@ -25,14 +25,6 @@ struct Scratch {
   static size_t bytes(const VerifyArgs& args) {
     return bytes(std::max(args.nodes, args.children), args.rule);
   }
-
-  // On a GPU, a call with edits has room for tiles of floats after the arrays.
-  static constexpr size_t kStagingAlignment = 16, kStagedTileBytes = kTileSize * sizeof(float);
-
-  SPECDEC_INLINE static float* staging(Node* nodes, const VerifyArgs& args) {
-    char* end = reinterpret_cast<char*>(nodes) + bytes(args.nodes, args.rule);
-    return reinterpret_cast<float*>(end + -reinterpret_cast<uintptr_t>(end) % kStagingAlignment);
-  }
 };
 
 template <class Passes>

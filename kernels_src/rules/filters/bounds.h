@@ -27,6 +27,8 @@ struct Filters {
     return min_p > 0.f && convention == Convention::kVllm;
   }
 
+  SPECDEC_INLINE bool narrows_top_p() const { return top_k_is_first() || min_p_is_first(); }
+
   // Whether top-k and top-p may cut between tokens of one logit. The lowest ids then stay.
   SPECDEC_INLINE bool splits_ties() const { return convention == Convention::kVllm; }
 };

@@ -96,7 +96,7 @@ class NodeFilter {
 
   SPECDEC_INLINE void replace_with(int token) {
     Lanes::store(opened_.token, token);
-    candidate_ = {token, stats_().p.logit(token)};
+    candidate_ = {token, passes_.drawn_logit(stats_().p, token)};
   }
 
   Passes& passes_;

@@ -110,8 +110,8 @@ class RadixSelect {
 
   // The goal of top-p, once top-k and min-p have left this mass.
   SPECDEC_INLINE Amount goal_after_count(const Filters& filters, uint64_t left) const {
-    const bool narrows = filters.top_k_is_first() || filters.min_p_is_first();
-    Amount goal = mass_goal(filters.top_p, narrows ? Amount{left}.weight() : bounds_.mass);
+    Amount goal =
+        mass_goal(filters.top_p, filters.narrows_top_p() ? Amount{left}.weight() : bounds_.mass);
     goal.mass = lesser(goal.mass, left);
     return goal;
   }

@@ -22,7 +22,7 @@ struct Callbacks {
 // A residual's token is drawn only once the walk ends with it, which spares the enumeration.
 constexpr int kToBeDrawn = 1 << 20;
 
-struct Distributions : Callbacks {
+struct Distributions : Callbacks, DenseAnswers {
   using Real = double;
 
   int rank(int node) const { return node; }

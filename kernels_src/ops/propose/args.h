@@ -1,0 +1,59 @@
+// The arguments of `propose`, which draws drafts and keeps the short q that it drew them from.
+#pragma once
+
+#include "ops/verify/args.h"
+
+namespace specdec {
+
+// `target` holds the drafter's rows. `nodes`, `tokens` and `parents` are the drafts so far, which
+// only edits need.
+//
+// The rows of a smaller vocabulary are read in one of two ways. Bitmasks and edits go by the
+// target's ids, so with those `vocabulary_map` gathers each row into the target's order. Otherwise
+// only the listed tokens are translated, by `target_ids`.
+struct ProposeArgs : VerifyArgs {
+  int rows;  // per request
+  int keep;
+  Ids target_ids;
+
+  // Row r is for the node `first_nodes[request, r] + r * node_step`.
+  Setting first_nodes;
+  int64_t first_node_step;
+  int node_step;
+
+  // The lists go by slot to a caller's store, and else by request. They go by node if the store has
+  // `stored_nodes`, and else by row.
+  IdLists out_ids;
+  ListOutput<float> out_probs;
+  int list_length;
+  bool stores_by_slot;
+  int stored_nodes;
+
+  Ids out_drafts;  // `children` for each row
+  int no_token;    // stands for a child that could not be drawn
+
+  SPECDEC_INLINE int64_t node_of(int64_t request, int row) const {
+    Cell cell = first_nodes.at(request);
+    cell.address += row * first_node_step;
+    const int64_t first = cell.load().integer();
+    return uint64_t(first) < kMaxNodes ? first + row * node_step : kMaxNodes;
+  }
+
+  // Edits count the path as far as it is given. The rest of a chain only brings `min_tokens`
+  // nearer.
+  SPECDEC_INLINE int last_known(int64_t node) const { return lesser<int64_t>(node, nodes - 1); }
+};
+
+void run(const ProposeArgs& args, const Launch& launch);
+
+// A bias may be for one of the target's tokens that the drafter lacks.
+template <class Lanes>
+SPECDEC_INLINE void read_edits(const ProposeArgs& args, int64_t slot, int64_t node,
+                               const Node* nodes, bool is_spoiled, SettingValues& values,
+                               Edits& edits) {
+  values.integer[kMinTokens] -= node - args.last_known(node);
+  Lanes::store(edits, Edits::read<Lanes>(args.edit_tables, slot, args.convention, kMaxVocabulary,
+                                         nodes, !args.parents.data, is_spoiled, values));
+}
+
+}  // namespace specdec
