@@ -46,6 +46,7 @@ VARIANTS = ("stock", "plugin")
 Figure = tuple[str, str, list[float]]  # the variant, the column, and its values
 COLUMNS = {
     "gpu_us": "{:.1f}",
+    "draft_us": "{:.1f}",
     "launches": "{:.0f}",
     "host_us": "{:.0f}",
     "step_ms": "{:.2f}",
@@ -68,6 +69,10 @@ def start_engine(args: argparse.Namespace, folder: Path) -> Any:
     return llm
 
 
+def variants_of(llm: Any) -> tuple[str, ...]:
+    return VARIANTS[1:] if llm.collective_rpc("probe_has_lists")[-1] else VARIANTS
+
+
 def run_turns(
     llm: Any, case: tuple[str, int], tokens: int, rounds: int = 1, profiles: bool = False
 ) -> Iterator[Figure]:
@@ -82,7 +87,8 @@ def run_turns(
         )
         for n in range(batch)
     ]
-    for variant in islice(cycle(VARIANTS + VARIANTS[::-1]), rounds * len(VARIANTS)):
+    variants = variants_of(llm)
+    for variant in islice(cycle(variants + variants[::-1]), rounds * len(variants)):
         llm.collective_rpc("probe_start", args=(variant, batch, profiles))
         start = time.perf_counter()
         llm.generate(vllm_models.prompts(batch, 32), requests, use_tqdm=False)
@@ -103,11 +109,12 @@ def report(llm: Any, args: argparse.Namespace) -> None:
             for variant, name, values in run_turns(llm, case, args.tokens, rounds, profiles):
                 figures[case, variant, name] += values
 
-    print(f"{'stock / plugin':32}", *(f"{name:>16}" for name in COLUMNS))
+    variants = variants_of(llm)
+    print(f"{' / '.join(variants):32}", *(f"{name:>16}" for name in COLUMNS))
     rows = {}
     for case in cases:
         row = {
-            name: {variant: statistics.median(figures[case, variant, name]) for variant in VARIANTS}
+            name: {variant: statistics.median(figures[case, variant, name]) for variant in variants}
             for name in COLUMNS
         }
         rows[label := f"{case[0]} B={case[1]}"] = row

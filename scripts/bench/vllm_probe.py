@@ -1,8 +1,8 @@
 """Runs inside a vLLM worker: switches between its sampler and the plugin, and times them."""
 
+import re
 import statistics
 import time
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +12,8 @@ from . import vllm_models
 
 # A kernel that does nothing, launched before and after the sampler to find it in a profile.
 _MARKER = "spin_kernel"
+# The kernels that turn draft logits into drafts: ours, and vLLM's for sampled and greedy ones.
+_DRAWS = re.compile("specdec_propose|gumbel|argmax", re.IGNORECASE)
 
 
 def use_sampler(runner: Any, variant: str, *mixins: type) -> None:
@@ -33,6 +35,10 @@ class Probe:
     def probe_plant_weights(self) -> None:
         runner = self.model_runner
         vllm_models.plant_weights(runner.get_model(), runner.get_draft_model())
+
+    def probe_has_lists(self) -> bool:
+        """Whether the drafts come with a sparse q, which vLLM's own sampler cannot verify."""
+        return self.model_runner.sampler.specdec_jit.drafts is not None
 
     def probe_start(self, variant: str, requests: int, profiles: bool) -> None:
         calls: list[tuple[float, float] | None] = []
@@ -67,18 +73,23 @@ class Probe:
             return {"host_us": [1e6 * call[1] for call in self._calls if call], "step_ms": steps}
         torch.cuda.synchronize()
         self._profile.stop()
-        groups = list(_between_markers(self._profile))
-        return {"gpu_us": list(map(sum, groups)), "launches": list(map(len, groups))}
+        events = _events_on_the_main_stream(self._profile)
+        markers = [n for n, (name, _) in enumerate(events) if _MARKER in name]
+        calls = [events[a + 1 : b] for a, b in zip(markers[::2], markers[1::2], strict=True)]
+        between = [events[a + 1 : b] for a, b in zip(markers[1::2], markers[2::2], strict=False)]
+        return {
+            "gpu_us": [sum(us for _, us in call) for call in calls],
+            "launches": list(map(len, calls)),
+            "draft_us": [sum(us for name, us in own if _DRAWS.search(name)) for own in between],
+        }
 
 
-def _between_markers(profile: Any) -> Iterator[list[float]]:
-    """Yield the microseconds of each kernel and copy of one call after another."""
+def _events_on_the_main_stream(profile: Any) -> list[tuple[str, float]]:
+    """The name and the microseconds of each kernel and copy, in order."""
     on_gpu = torch.autograd.DeviceType.CUDA
     events = [e for e in profile.profiler.kineto_results.events() if e.device_type() == on_gpu]
     stream = statistics.mode(e.device_resource_id() for e in events if _MARKER in e.name())
     events = sorted(
         (e for e in events if e.device_resource_id() == stream), key=lambda e: e.start_ns()
     )
-    markers = [n for n, event in enumerate(events) if _MARKER in event.name()]
-    for start, end in zip(markers[::2], markers[1::2], strict=True):
-        yield [event.duration_ns() / 1e3 for event in events[start + 1 : end]]
+    return [(event.name(), event.duration_ns() / 1e3) for event in events]

@@ -9,6 +9,7 @@ import _specdec_jit_plugins
 import specdec_jit.compat
 from helpers import ROOT
 from specdec_jit._jit import settings
+from specdec_jit._plugins.vllm import drafts
 
 
 def describe(name, thing):
@@ -25,6 +26,7 @@ def public_api():
     adapters = (m.name for m in pkgutil.iter_modules(specdec_jit.compat.__path__))
     names = [f"specdec_jit.compat.{name}" for name in adapters if not name.startswith("_")]
     lines = [settings.CACHE_DIR, settings.NO_COMPILE, settings.NVCC, _specdec_jit_plugins.SWITCH]
+    lines.append(drafts.KEEP)
     for module in map(import_module, ["specdec_jit", *names]):
         for name in sorted(module.__all__):
             lines += describe(f"{module.__name__}.{name}", getattr(module, name))

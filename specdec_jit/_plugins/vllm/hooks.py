@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -40,34 +41,54 @@ def _decline(reason: object) -> None:
 def _watch_worker(wrapper: Any, *_: Any) -> None:
     try:
         worker = wrapper.worker
-        _after(worker, "load_model", lambda *_: attach(worker))
+        cache = _postpone_dense_cache(worker)
+        _after(worker, "load_model", lambda *_: attach(worker, cache))
     except AttributeError as error:
         _decline(f"this vLLM loads its models in another way ({error})")
 
 
-def attach(worker: Any) -> None:
+def _postpone_dense_cache(worker: Any) -> Any:
+    """If this vLLM drafts in another way, it keeps doing so."""
+    with suppress(ImportError, AttributeError):
+        from .drafts import DenseCache
+
+        return DenseCache(worker.model_runner)
+
+
+def attach(worker: Any, cache: Any = None) -> None:
     """Replace the worker's samplers. All that can fail comes before the first change.
 
     Raises:
         BuildError: if the kernels are neither prebuilt nor can be compiled, which ends start-up.
     """
+    speculator = cache.speculator if cache and cache.is_postponed() else None
     try:
-        if not check_worker(worker):
-            return
-        from .sampler import Plugin
-
-        runner = worker.model_runner
-        plugin = Plugin(runner.sampler, runner.rejection_sampler)
+        plugin = _plugin_for(worker, speculator)
     except (ImportError, AttributeError) as error:
         _decline(differs(str(error)))
     except Unsupported as reason:
         _decline(reason)
     else:
-        plugin.install()
-        _after(worker, "compile_or_warm_up_model", lambda *_: _begin_serving(worker))
+        if plugin is not None:
+            plugin.install()
+            _after(worker, "compile_or_warm_up_model", lambda *_: _begin_serving(worker))
+    if cache and cache.is_postponed():
+        cache.allocate()
+
+
+def _plugin_for(worker: Any, speculator: Any) -> Any:
+    if not check_worker(worker):
+        return None
+    from .sampler import Plugin
+
+    return Plugin(worker.model_runner.sampler, worker.model_runner.rejection_sampler, speculator)
 
 
 def _begin_serving(worker: Any) -> None:
-    worker.model_runner.sampler.specdec_jit.end_warm_up()
+    plugin = worker.model_runner.sampler.specdec_jit
+    plugin.end_warm_up()
     if import_module("vllm.distributed").get_tensor_model_parallel_rank() == 0:
-        log.info("specdec_jit %s is active: it samples tokens and verifies drafts.", __version__)
+        draws = "draws and " if plugin.drafts else ""
+        log.info(
+            "specdec_jit %s is active: it samples tokens and %sverifies drafts.", __version__, draws
+        )

@@ -6,6 +6,7 @@ import torch
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from ..._kernels import library
+from .drafts import DraftLists
 from .faults import Faults
 from .part import Batch
 from .slots import COPIED, PENALISED, PROCESSED, SCORED, STOCK, Slots, bits_of
@@ -15,10 +16,17 @@ from .step import Step, Stock
 class Plugin:
     """Making one loads the kernels and changes nothing. `install` then cannot fail."""
 
-    def __init__(self, sampler: Any, rejection_sampler: Any) -> None:
+    def __init__(self, sampler: Any, rejection_sampler: Any, speculator: Any) -> None:
+        """`speculator` is None unless it samples its drafts, and the plugin could do that."""
         self.sampler, self.rejection_sampler = sampler, rejection_sampler
         self.faults = Faults(sampler.req_states)
         self.slots = Slots(sampler)
+        self.drafts = None
+        # vLLM's own rejection sampler needs the dense cache.
+        if speculator is not None and not self.slots.may_need_stock:
+            self.drafts = DraftLists(
+                speculator, self.slots.for_drafts, sampler.req_states.vocab_size
+            )
         self.is_warming_up = True
         library("vllm", self.slots.temperature.device).finish_loading()
 
@@ -54,6 +62,8 @@ class Plugin:
                 return plugin.serve(logits, input_batch, drafts, draft_logits, stock)
 
         self.rejection_sampler.__class__ = RejectionSampler
+        if self.drafts is not None:
+            self.drafts.install()
 
     def end_warm_up(self) -> None:
         self.faults.clear()  # the logits of the warm-up mean nothing

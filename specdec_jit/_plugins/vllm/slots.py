@@ -72,19 +72,19 @@ class Slots:
 
         def settings(temperature: str, *names: str, **tables: Any) -> Any:
             used: dict[str, Any] = {name: column[name] for name in ("seed", *names)} | tables
-            return settings_of(Sampling(column[temperature], convention="vllm", **used))[1]
+            return settings_of(Sampling(column[temperature], convention="vllm", **used))
 
         # The fewer of these a launch has, the leaner its kernel.
-        self.unfiltered = settings("temperature")
-        self.filtered = settings("temperature", *_FILTERS)
+        self.unfiltered = settings("temperature")[1]
+        self.for_drafts, self.filtered = settings("temperature", *_FILTERS)
         self.adjusted = settings(
             *("temperature", *_FILTERS, *_PENALTIES, "min_tokens"),
             history=self.penalties.history,
             bias_ids=self._biases.logit_bias_token_ids.gpu,
             bias_values=self._biases.logit_bias.gpu,
             stop_tokens=self._biases.stop_token_ids.gpu,
-        )
-        self.processed = settings("is_sampled")
+        )[1]
+        self.processed = settings("is_sampled")[1]
         self.update()
 
     def settings_for(self, used: int) -> Any:

@@ -12,6 +12,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from ..._launch import launch
 from ..._logprobs import new_notes
 from ..._variants import warm_up
+from .drafts import DraftLists
 from .logprobs import Description, Logprobs
 from .part import Batch, Part, upload
 from .slots import ADJUSTED, COPIED, DESCRIBED, EDITED, FILTERS, PROCESSED, SCORED, STOCK, bits_of
@@ -21,6 +22,16 @@ if TYPE_CHECKING:
 
 # vLLM's own sampler, given the logits and an `InputBatch`.
 Stock = Callable[[torch.Tensor, Any], SamplerOutput]
+
+
+def _q_of(cache: Any) -> tuple[Any, ...]:
+    """The values, each slot's row, the ids if they are lists, and each row's slot."""
+    if cache is None:
+        return None, None, None, None
+    if isinstance(cache, DraftLists):
+        return cache.q.probs, None, cache.q.ids, None
+    owners = None if cache.row_mapping is None else cache.inverse_row_mapping
+    return cache.values, cache.row_mapping, None, owners
 
 
 class Step:
@@ -84,11 +95,7 @@ class Step:
         logits, cu_rows = self._batch.logits, None
         if part is not None:
             logits, requests, cu_rows = part.logits, part.requests, part.cu_rows
-        block, draft = False, (None, None, None)
-        if cache is not None:
-            owners = None if cache.row_mapping is None else cache.inverse_row_mapping
-            draft = cache.values, cache.row_mapping, owners
-            block = plugin.rejection_sampler.use_block_verification
+        block = cache is not None and plugin.rejection_sampler.use_block_verification
         lengths = slots.list_lengths if settings is slots.adjusted else None
         described: Any
         asked, described = description or ((None,), ())
@@ -97,7 +104,7 @@ class Step:
             described = *described, new_notes(logits, count, self._batch.columns)
         inputs = (
             logits, *self._batch.tensors, requests, cu_rows, self._batch.columns, block, *settings,
-            None, *draft, slots.temperature, lengths, *asked,
+            None, *_q_of(cache), slots.temperature, lengths, *asked,
         )  # fmt: skip
         outputs = (
             self._sampled, self._num_sampled, self._num_rejected,

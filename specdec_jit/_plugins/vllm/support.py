@@ -21,6 +21,20 @@ _BIASES = _GPU + "sample.logit_bias:LogitBiasState"
 _PENALTIES = _GPU + "sample.penalties:PenaltiesState"
 _REJECTION_SAMPLER = _GPU + "spec_decode.rejection_sampler:RejectionSampler"
 _WATERMARK_SAMPLER = "vllm.v1.watermarking.gpu_sampler:GPUWatermarkSampler"
+_SPECULATOR = _GPU + "spec_decode.speculator:DraftModelSpeculator"
+
+# The speculators that draw all their drafts in `sample_draft`. Their subclasses may not.
+SPECULATORS = [
+    f"{_GPU}spec_decode.{module}.speculator:{name}Speculator"
+    for module, name in [
+        ("eagle", "Eagle"),
+        ("mtp", "MTP"),
+        ("gemma4", "Gemma4"),
+        ("multi_module_mtp", "MultiModuleMTP"),
+        ("standalone_ar", "StandaloneAR"),
+        ("dflash", "DFlash"),
+    ]
+]
 
 # The parameters of all that the plugin replaces, calls or constructs.
 _SIGNATURES = {
@@ -28,6 +42,11 @@ _SIGNATURES = {
     _SAMPLER + ".apply_staged_writes": "self",
     _SAMPLER + ".get_logprobs_dims": "self idx_mapping_np",
     _REJECTION_SAMPLER + ".__call__": "self logits input_batch draft_logits",
+    _SPECULATOR + ".sample_draft": """self hidden_states sample_src_positions idx_mapping
+        temperature seeds draft_step draft_logits spec_step_idx num_steps""",
+    _SPECULATOR + ".compute_draft_logits": "self hidden_states spec_step_idx",
+    _SPECULATOR + "._maybe_predict_acceptance": "self logits idx_mapping draft_step",
+    _SPECULATOR + "._init_draft_logits": "self target_model",
     _STATES + ".apply_temperature": "self logits expanded_idx_mapping idx_mapping_np",
     _STATES + ".apply_min_p": "self logits expanded_idx_mapping idx_mapping_np",
     _STATES + ".apply_top_k_top_p": "self logits expanded_idx_mapping idx_mapping_np",

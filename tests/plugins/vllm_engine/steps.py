@@ -88,7 +88,7 @@ class Step:
         self.target = self._likely_rows(shape, dtype) if logits is None else logits
         draft = (self.target[:, :-1] + torch.randn_like(self.target[:, :-1]) / 2).bfloat16()
         self.draft, self.tokens = None, draft.argmax(-1)
-        if (cache := runner.speculator.draft_logits) is not None:
+        if isinstance(cache := runner.speculator.draft_logits, DraftLogitsCache):
             heat = torch.tensor([r.settings.get("temperature", 1.0) for r in requests]).to(DEVICE)
             gumbel = -torch.empty_like(draft, dtype=torch.float32).exponential_().log()
             self.tokens = (draft + gumbel * heat[:, None, None]).argmax(-1)
@@ -136,6 +136,10 @@ class Step:
             num_draft_tokens=int(rows.sum()) - count,
             **{name: torch.tensor(array, device=DEVICE) for name, array in arrays.items()},
         )
+
+    def use_drafts(self, tokens):
+        self.tokens = tokens
+        self.batch = self._input_batch()
 
     def run(self, stock=False):
         """Choose a sampler as the model runner does, and call it or the class that it replaced."""

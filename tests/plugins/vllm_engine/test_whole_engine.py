@@ -17,11 +17,13 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import gather_draft_sample
 import oracle
 from bench.vllm_models import prompts
 from bench.vllm_probe import use_sampler
+from specdec_jit._plugins.vllm.drafts import KEEP, DraftLists
 
 SAMPLED = {"draft_sample_method": "probabilistic"}
 ENGINES = {
     "fixed drafts": {},
     "block rule": SAMPLED | {"rejection_sample_method": "block"},
+    "dense cache": SAMPLED,
     "adaptive": SAMPLED | {"enable_adaptive_verification": True},  # it needs CUDA graphs
 }
 TOKENS = 24 if HAS_GPU else 6
@@ -37,7 +39,10 @@ TOKENS = 24 if HAS_GPU else 6
 def llm(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        patch.setenv(KEEP, "0" if request.param == "dense cache" else "")
         engine = engines.start(tmp_path_factory.mktemp("model"), ENGINES[request.param])
+    has_lists = isinstance(runner_of(engine).speculator.draft_logits, DraftLists)
+    assert has_lists == (request.param in ("block rule", "adaptive"))
     flagged = runner_of(engine).sampler.specdec_jit.faults.tensor
     yield engine
     assert not flagged.any()
@@ -66,21 +71,27 @@ EXTRAS = [
 ]
 
 
-def scores_of(output):
-    """Each token's rank and the listed values. Ids count where they have no ties, whose order is
-    open. The last of a list may be tied with a token that it leaves out."""
-    if output.logprobs is None:
-        return []
+def scores_of(output, top):
+    """The listed values, and the ids and ranks that no tie leaves open.
+
+    A token that ends the `top` likeliest may be tied with one that they leave out.
+    """
     scores = []
-    for token, listed in zip(output.token_ids, output.logprobs, strict=True):
-        values = [own.logprob for own in listed.values()]
-        scores += [listed[token].rank, *dict.fromkeys(values)]
+    for token, listed in zip(output.token_ids, output.logprobs or (), strict=False):
+        values = sorted((own.logprob for own in listed.values()), reverse=True)
+        clear = {value for value in values if values.count(value) == 1} - {*values[top - 1 : top]}
+        scores += [listed[token].logprob, *values[:top]]
         scores += [
-            i
-            for i, value in zip(listed, values, strict=True)
-            if values.count(value) == 1 and value > min(values)
+            n for i, own in sorted(listed.items()) if own.logprob in clear for n in (i, own.rank)
         ]
     return scores
+
+
+class WithoutQ:
+    """vLLM's own sampler cannot read lists, and greedy requests need no q."""
+
+    def __call__(self, logits, batch, *_):
+        return super().__call__(logits, batch)
 
 
 def test_greedy_text_and_logprobs_equal_stock(llm):
@@ -89,15 +100,16 @@ def test_greedy_text_and_logprobs_equal_stock(llm):
     ours = generate(llm, "plugin", settings)
     assert engines.counted(llm, "num_preemptions") > preempted
     assert engines.counted(llm, "spec_decode_num_accepted_tokens") > 0
-    stock = generate(llm, "stock", settings)
-    same = [
-        a.token_ids == b.token_ids and scores_of(a) == pytest.approx(scores_of(b), abs=1e-4)
-        for a, b in zip(ours, stock, strict=True)
-    ]
+    stock = generate(llm, "stock", settings, WithoutQ)
+    differing = {}
+    for n, (a, b) in enumerate(zip(ours, stock, strict=True)):
+        own, wanted = ([*x.token_ids, *scores_of(x, settings[n].get("logprobs"))] for x in (a, b))
+        if own != pytest.approx(wanted, abs=1e-4):
+            differing[n] = own, wanted
     # Adaptive verification learns from the first run, so the model sees other batches in the
     # second, and rounds differently. The next test compares greedy tokens on the very same logits.
     is_adaptive = runner_of(llm).rejection_sampler.enable_adaptive_verification
-    assert any(same) if is_adaptive else all(same)
+    assert len(differing) < len(ours) if is_adaptive else not differing, str(differing)
 
 
 class Audit:
@@ -174,13 +186,14 @@ def mixed_settings(count):
 
 
 def test_mixed_requests_follow_vllms_own_law(llm):
-    audit = Audit()
+    audit, accepted = Audit(), engines.counted(llm, "spec_decode_num_accepted_tokens")
     generate(llm, "plugin", mixed_settings(3000 if HAS_GPU else 4), audit.mixin())
     right, wrong = (
         scipy.stats.kstest(r, "uniform").pvalue for r in (audit.ranks, audit.wrong_ranks)
     )
     print(f"{len(audit.ranks)} tokens, p = {right}, wrong {wrong}; excused: {audit.excused}")
     assert audit.outside == 0 and len(audit.ranks) >= TOKENS
+    assert engines.counted(llm, "spec_decode_num_accepted_tokens") > accepted
     if HAS_GPU:  # The CPU emits too few tokens for this. test_steps.py has a law test for it.
         assert right > 1e-4 > wrong
 
