@@ -24,8 +24,24 @@ PROMPTS = [
     "The new phone comes with",
     "Dear Sir or Madam,",
 ]
-SHAPES = {"chain of 4": (1,) * 4, "chain of 8": (1,) * 8, "binary tree of depth 4": (2,) * 4}
+CHAIN, TREE = (1,) * 4, (2,) * 4
+SHAPES = {"chain of 4": CHAIN, "chain of 8": CHAIN * 2, "binary tree of depth 4": TREE}
 WAYS = [None, "with_replacement", "without_replacement", "mixed"]
+
+# Each row has the widths, the drafting and the `keep` of a `Drafter`.
+TABLES: dict[str, dict[str, tuple[tuple[int, ...], str | None, int]]] = {
+    "q": {
+        "argmax": (CHAIN, None, 0),
+        "dense": (CHAIN, WAYS[1], 0),
+        "keep=64": (CHAIN, WAYS[1], 64),
+        "keep=256": (CHAIN, WAYS[1], 256),
+    },
+    "shapes": {
+        f"{shape}, {drafting or 'top tokens'}": (widths, drafting, 0)
+        for shape, widths in SHAPES.items()
+        for drafting in (WAYS if widths == TREE else WAYS[:2])
+    },
+}
 
 
 @torch.no_grad()
@@ -33,34 +49,33 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_model_options(parser)
     parser.add_argument("--contexts", type=int, default=8, help="per prompt")
+    parser.add_argument("--compare", choices=TABLES, default="shapes")
     args = parser.parse_args()
     target, draft, tokenizer = load_models(args)
+    settings = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p")}
 
-    tokens: dict[tuple[str, str | None, str], list[float]] = defaultdict(list)
-    for seed, prompt in enumerate(PROMPTS):
+    tokens: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for seed, prompt in enumerate(PROMPTS, 1000):
         ids = torch.tensor([tokenizer.encode(prompt)], device=target.device)
         room = ids.shape[1] + 5 * args.contexts + 9
         decoder = Decoder(target, draft, Text(ids, torch.ones_like(ids), room, 0))
-        drafter = partial(Drafter, temperature=args.temperature, seed=1000 + seed)
         for _ in range(args.contexts):
-            for shape, widths in SHAPES.items():
-                for drafting in WAYS if 2 in widths else WAYS[:2]:
-                    proposal = decoder.propose(drafter(widths, drafting))
-                    verify = partial(proposal.verify, temperature=args.temperature)
-                    for rule in ("token", "block" if drafting else "typical"):
-                        tokens[shape, drafting, rule].append(expected_tokens(verify, rule))
-            onward = decoder.propose(drafter(SHAPES["chain of 4"], "without_replacement"))
-            decoder.accept(onward.verify(temperature=args.temperature, rule="block"))
+            for name, (widths, drafting, keep) in TABLES[args.compare].items():
+                drafter = Drafter(widths, drafting, args.temperature, seed, keep)
+                verify = partial(decoder.propose(drafter, **settings).verify, **settings)
+                for rule in ("token", "block" if drafting else "typical"):
+                    tokens[name, rule].append(expected_tokens(verify, rule))
+            onward = decoder.propose(Drafter(CHAIN, WAYS[2], args.temperature, seed, 0))
+            decoder.accept(onward.verify(rule="block", **settings))
 
-    print("| Drafts | Drafting | Rule | Tokens per pass |\n|---|---|---|---|")
-    for (shape, drafting, rule), counts in tokens.items():
+    print("| Drafts | Rule | Tokens per pass |\n|---|---|---|")
+    for (name, rule), counts in tokens.items():
         means = [
             statistics.mean(counts[i : i + args.contexts])
             for i in range(0, len(counts), args.contexts)
         ]
         error = statistics.stdev(means) / len(means) ** 0.5
-        figure = f"{statistics.mean(counts):.2f} ± {error:.2f}"
-        print(f"| {shape} | {drafting or 'top tokens'} | {rule} | {figure} |")
+        print(f"| {name} | {rule} | {statistics.mean(counts):.2f} ± {error:.2f} |")
 
 
 if __name__ == "__main__":

@@ -26,6 +26,8 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", default="openai-community/gpt2")
     parser.add_argument("--draft", default="distilbert/distilgpt2")
     parser.add_argument("--temperature", type=float, default=0.8, help="0 is greedy")
+    parser.add_argument("--top-k", type=int, default=0)
+    parser.add_argument("--top-p", type=float, default=1.0)
 
 
 def load_models(args: argparse.Namespace) -> tuple[Any, Any, Any]:
@@ -52,8 +54,9 @@ def _parser() -> argparse.ArgumentParser:
     ways = ["top", "with_replacement", "without_replacement", "mixed"]
     parser.add_argument("--drafting", choices=ways, default="without_replacement")
     parser.add_argument("--rule", choices=["token", "block", "typical"], default="block")
-    parser.add_argument("--top-k", type=int, default=0)
-    parser.add_argument("--top-p", type=float, default=1.0)
+    parser.add_argument(
+        "--keep", type=int, default=64, help="tokens in a draft's q; 0 keeps whole rows"
+    )
     parser.add_argument("--min-p", type=float, default=0.0)
     parser.add_argument("--seed", type=int, default=0)
     return parser
@@ -93,6 +96,7 @@ def _run(args: argparse.Namespace) -> None:
         rule=args.rule,
         seed=args.seed,
         on_step=watch,
+        keep=args.keep,
     )
     print(tokenizer.decode(text[0]), end="\n\n")
     count = text.shape[1] - length

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from .._checks import refuse
+from .._checks import expect_int, refuse
 from .._gate import number
 from .._result import Status, VerifyResult
 from .._seeds import Ints
+from .._sparse import LONGEST_LIST
 from ._generate import config
 from ._generate.decoder import Decoder, Drafter
 from ._generate.edits import Edits
@@ -47,6 +48,7 @@ def speculate(
     rule: str = "block",
     seed: Ints | None = None,
     on_step: Callable[[Step], object] | None = None,
+    keep: int | None = None,
     **model_kwargs: Any,
 ) -> Any:
     """Use as `model.generate(**inputs, custom_generate=speculate, draft_model=...)`.
@@ -60,6 +62,8 @@ def speculate(
         rule: as in `verify_chain`.
         seed: an int, or a tensor with one for each text. By default torch's generator gives one.
         on_step: called after each pass of `model`.
+        keep: as in `propose`, or 0 to draw from whole rows at the temperature alone. By default 64,
+            but 0 if `seed` is given, so that a seed gives the same text in every release.
 
     Returns:
         What `generate` does: the padded sequences, alone or with `return_dict_in_generate`.
@@ -79,6 +83,7 @@ def speculate(
         None if rule == "typical" else drafting,
         float(generation_config.temperature or 1.0) * samples,
         int(torch.randint(2**63 - 1, ())) if seed is None else seed,
+        _keep(keep, seed),
     )
 
     prompt, pad = input_ids.to(model.device), generation_config.pad_token_id
@@ -88,11 +93,13 @@ def speculate(
     settings |= {"stop_tokens": prompt.new_tensor(stops)}
     edits = Edits(processors, stops, prompt)
     while budgets.any():
-        proposal, old_ends = decoder.propose(drafter), text.ends
+        old_ends = text.ends
+        proposal = decoder.propose(drafter, **settings, **edits.settings(old_ends))
         if processors:
             logits = config.process(processors, proposal, text, budgets)
             proposal = replace(proposal, target_logits=logits)
-        own = edits.settings(old_ends, proposal.target_logits.shape[-1])
+        edits.start_history(proposal.target_logits.shape[-1])
+        own = edits.settings(old_ends)
         own["max_tokens"] = budgets
         verify = partial(proposal.verify, rule=rule, **settings, **own)
         result = verify(logprobs=on_step is not None)
@@ -122,6 +129,14 @@ def _widths(drafts: int | Sequence[int]) -> tuple[int, ...]:
     if not 0 <= drafts < 1024:
         raise ValueError(f"drafts must be from 0 to 1023, got {drafts}")
     return (1,) * drafts
+
+
+def _keep(keep: int | None, seed: Ints | None) -> int:
+    if keep is None:
+        return 64 if seed is None else 0
+    if not 0 <= (keep := expect_int("keep", keep)) <= LONGEST_LIST:
+        raise ValueError(f"keep must be from 0 to {LONGEST_LIST}, got {keep}")
+    return keep
 
 
 def _attention_mask(ids: torch.Tensor, settings: Any, model_kwargs: dict[str, Any]) -> torch.Tensor:

@@ -128,9 +128,11 @@ def test_a_criterion_of_ones_own_cuts_inside_a_step(device):
 @pytest.mark.parametrize(
     ("ours", "filters"),
     [
-        ({"drafts": 2, "rule": "token"}, {"temperature": 1.5, "top_k": 3}),
+        ({"drafts": 2, "rule": "token", "keep": 2}, {"temperature": 1.5, "top_k": 3}),
         ({"drafts": 2}, {"temperature": 2.0, "top_p": 0.85, "min_p": 0.1}),
-        ({"drafts": (2, 2), "drafting": "mixed"}, {"temperature": 1.5}),
+        ({"drafts": (2, 2), "drafting": "mixed", "keep": 3}, {"temperature": 1.5}),
+        ({"drafts": (3, 2)}, {"temperature": 1.5, "top_k": 2}),
+        ({"drafts": (2, 2), "keep": 0}, {"temperature": 1.5}),
         ({"drafts": (2, 1), "drafting": None}, {"temperature": 1.5, "epsilon_cutoff": 1e-9}),
     ],
 )
@@ -150,6 +152,20 @@ def test_sampled_texts_follow_the_target(device, ours, filters):
         assert follows((new * 4 ** torch.arange(3, -1, -1)).sum(1), law) == is_right
 
 
+@pytest.mark.parametrize("drafts", [3, (2, 2, 2)])
+def test_the_drafter_follows_the_filters_and_the_penalty(device, drafts):
+    """A model that drafts for itself is then never rejected, once its history has been started."""
+    target = model("llama")
+    options = {"do_sample": True, "temperature": 2.0, "top_k": 3, "repetition_penalty": 1.8}
+
+    def rejects(**more):
+        steps = []
+        generate(target, target, drafts=drafts, on_step=steps.append, **options, **more)
+        return any((step.tokens[:, :4] < 0).any() for step in steps[1:5])
+
+    assert not rejects() and not rejects(seed=1, keep=8) and rejects(keep=0)
+
+
 def test_seeds(device):
     target, draft = pair()
 
@@ -161,6 +177,7 @@ def test_seeds(device):
     # With fixed drafts, speculation does not change a sampled text.
     texts = [sampled(seed=1, drafting=None, drafts=drafts) for drafts in (0, 3, (5, 4, 2))]
     assert texts[0] == texts[1] == texts[2] != sampled(seed=2, drafting=None)
+    assert sampled(seed=1) == sampled(seed=1, keep=0) != sampled(seed=1, keep=3)
     seeds = torch.tensor([5, 6, 7])
     assert sampled(seed=seeds)[1] == sampled(seed=seeds[1:2], prompts=PROMPTS[1:2])[0]
 
@@ -190,6 +207,7 @@ def test_broken_logits_raise_only_in_the_target(device):
         {"drafts": (32, 32)},
         {"drafting": "greedy"},
         {"rule": "best"},
+        {"keep": 257},
         {"num_beams": 2},
         {"guidance_scale": 2.0},
         {"prefix_allowed_tokens_fn": lambda row, ids: [1]},

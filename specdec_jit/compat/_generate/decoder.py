@@ -8,20 +8,30 @@ from typing import Any
 import torch
 
 from ..._ops.draft import draw_children
+from ..._ops.propose import propose
 from ..._ops.tree_utils import tree_mask, tree_positions
 from ..._ops.verify import verify_chain, verify_tree
 from ..._result import VerifyResult
 from ..._sampling import Sampling
 from ..._seeds import Ints
+from ..._sparse import LONGEST_LIST, SparseProbs
 from .model import Model
 from .text import Text
 
 
 class Drafter:
-    """How to draft. `widths` gives the children of every node, level by level."""
+    """How to draft. `widths` gives the children of every node, level by level.
+
+    Sampled drafts come from lists of `keep` tokens, or with a `keep` of 0 from whole rows.
+    """
 
     def __init__(
-        self, widths: tuple[int, ...], drafting: str | None, temperature: float, seed: Ints
+        self,
+        widths: tuple[int, ...],
+        drafting: str | None,
+        temperature: float,
+        seed: Ints,
+        keep: int,
     ) -> None:
         if any(type(width) is not int or width < 1 for width in widths):
             raise ValueError(f"drafts must have widths of at least 1, got {widths}")
@@ -29,6 +39,8 @@ class Drafter:
             raise ValueError("drafts makes more than 1023 drafts a step")
         self.widths, self.drafting = widths, drafting
         self.temperature, self.seed = temperature, seed
+        self.samples, length = bool(drafting and temperature), max((keep, *widths))
+        self.keep = length if self.samples and keep and length <= LONGEST_LIST else 0
         self.levels, self.parents = [range(1)], [-1]
         for width in widths:
             self.parents += [node for node in self.levels[-1] for _ in range(width)]
@@ -41,22 +53,26 @@ class Proposal:
     tokens: torch.Tensor
     parents: torch.Tensor
     target_logits: torch.Tensor
-    draft_logits: torch.Tensor | None
+    q: torch.Tensor | SparseProbs | None
+    """A row of draft logits or a list for each node, unless the drafts are fixed."""
     offset: torch.Tensor
 
     def verify(self, rule: str = "token", logprobs: bool = False, **settings: Any) -> VerifyResult:
         """`settings` are fields of a `Sampling`."""
-        logits, q, drafter = self.target_logits, self.draft_logits, self.drafter
+        logits, q, drafter = self.target_logits, self.q, self.drafter
         settings = {"seed": drafter.seed, "offset": self.offset, **settings}
         options: dict[str, Any] = {"rule": rule, "logprobs": logprobs}
         options["sampling"] = Sampling(**settings)
-        if q is not None:
-            options["draft_temperature"] = drafter.temperature
-        if set(drafter.widths) <= {1}:
-            q = None if q is None else q[:, :-1]
-            return verify_chain(logits, self.tokens[:, 1:], q, **options)
+        is_chain = set(drafter.widths) <= {1}
+        rows = slice(-1 if is_chain else None)
+        if isinstance(q, SparseProbs):
+            options["draft_probs"] = SparseProbs(q.ids[:, rows], q.probs[:, rows])
+        elif q is not None:
+            options |= {"draft_logits": q[:, rows], "draft_temperature": drafter.temperature}
+        if is_chain:
+            return verify_chain(logits, self.tokens[:, 1:], **options)
         drafting = None if q is None else drafter.drafting
-        return verify_tree(logits, self.tokens, self.parents, q, drafting=drafting, **options)
+        return verify_tree(logits, self.tokens, self.parents, drafting=drafting, **options)
 
 
 class Decoder:
@@ -68,30 +84,44 @@ class Decoder:
         self._draft = Model("draft_model", draft, text, min(last, (draft_limit or last + 1) - 1))
         self._size = min(model.config.get_text_config().vocab_size for model in (target, draft))
 
-    def propose(self, drafter: Drafter) -> Proposal:
-        """Draft a tree under the last token of each text, and run the target on them once."""
+    def propose(self, drafter: Drafter, **settings: Any) -> Proposal:
+        """Draft a tree under the last token of each text, and run the target on them once.
+
+        `settings` are the fields of the target's `Sampling`, which a drafter with lists follows.
+        """
         text = self.text
         parents = torch.tensor(drafter.parents, device=text.ids.device)
         depths, mask = tree_positions(parents), tree_mask(parents)
         tokens = text.ids.gather(1, text.ends[:, None] - 1).repeat(1, len(parents))
-        draft_logits = None
+        own: dict[str, Any] = {"temperature": drafter.temperature, "seed": drafter.seed}
+        own["offset"] = text.ends
+        q: Any = None
+        if drafter.keep:
+            q = SparseProbs.empty(len(tokens), len(parents), drafter.keep, tokens.device)
         for level, width in zip(drafter.levels, drafter.widths, strict=False):
-            own = slice(level.start, level.stop)
-            rows = self._draft.feed(tokens[:, own], depths[own], mask[own, : level.stop])
+            nodes = slice(level.start, level.stop)
+            rows = self._draft.feed(tokens[:, nodes], depths[nodes], mask[nodes, : level.stop])
             rows = rows[..., : self._size]
-            tokens[:, level.stop : level.stop + len(level) * width] = draw_children(
-                *(rows, torch.tensor(level, device=rows.device), width),
-                drafting=drafter.drafting,
-                temperature=drafter.temperature,
-                seed=drafter.seed,
-                offset=text.ends,
-            ).flatten(1)
-            if drafter.drafting and drafter.temperature:
-                if draft_logits is None:
-                    draft_logits = rows.new_zeros(*tokens.shape, rows.shape[2])
-                draft_logits[:, own] = rows
+            if drafter.keep:
+                children, _ = propose(
+                    *(rows, level.start),
+                    sampling=Sampling(**settings | own),
+                    keep=drafter.keep,
+                    out=q,
+                    children=width,
+                    drafting=drafter.drafting,
+                    draft_tokens=tokens,
+                    parents=parents,
+                )
+            else:
+                numbers = torch.tensor(level, device=rows.device)
+                children = draw_children(rows, numbers, width, drafting=drafter.drafting, **own)
+                if drafter.samples:
+                    q = rows.new_zeros(*tokens.shape, rows.shape[2]) if q is None else q
+                    q[:, nodes] = rows
+            tokens[:, level.stop : level.stop + len(level) * width] = children.flatten(1)
         logits = self._target.feed(tokens, depths, mask)
-        return Proposal(drafter, tokens, parents, logits, draft_logits, text.ends)
+        return Proposal(drafter, tokens, parents, logits, q, text.ends)
 
     def accept(self, result: VerifyResult) -> None:
         path, root = result.nodes, self.text.ends - 1

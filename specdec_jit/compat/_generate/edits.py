@@ -25,16 +25,19 @@ class Edits:
                 self._prompt = prompt.where(columns >= ignored, -1)
                 self._penalty = processors.pop().penalty
 
-    def settings(self, lengths: torch.Tensor, vocabulary_size: int) -> dict[str, Any]:
+    def start_history(self, vocabulary_size: int) -> None:
+        """Only the target's logits tell the vocabulary's size, so the first drafts go without."""
+        if self._penalty is not None and self._history is None:
+            self._history = TokenHistory(len(self._prompt), vocabulary_size, self._prompt.device)
+            for slot, ids in enumerate(self._prompt):
+                self._history.start(slot, ids.where(ids < vocabulary_size, -1))
+
+    def settings(self, lengths: torch.Tensor) -> dict[str, Any]:
         """The fields of a `Sampling`, for a step from texts of these lengths."""
         missing = (self._least_length - lengths).clamp(min=0)
         settings: dict[str, Any] = {"min_tokens": missing} if missing.any() else {}
-        if self._penalty is None:
+        if self._history is None:
             return settings
-        if self._history is None:  # only the logits tell the vocabulary's size
-            self._history = TokenHistory(len(lengths), vocabulary_size, lengths.device)
-            for slot, ids in enumerate(self._prompt):
-                self._history.start(slot, ids.where(ids < vocabulary_size, -1))
         return settings | {"repetition_penalty": self._penalty, "history": self._history}
 
     def count(self, tokens: torch.Tensor) -> None:
