@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from specdec_jit._plugins.vllm.drafts import DraftLists
+
 from . import vllm_models
 
 # A kernel that does nothing, launched before and after the sampler to find it in a profile.
@@ -38,7 +40,7 @@ class Probe:
 
     def probe_has_lists(self) -> bool:
         """Whether the drafts come with a sparse q, which vLLM's own sampler cannot verify."""
-        return self.model_runner.sampler.specdec_jit.drafts is not None
+        return isinstance(getattr(self.model_runner.speculator, "draft_logits", None), DraftLists)
 
     def probe_start(self, variant: str, requests: int, profiles: bool) -> None:
         calls: list[tuple[float, float] | None] = []

@@ -30,8 +30,11 @@ SPECDEC_INLINE int race_list(const Candidate* entries, const float* weights, int
                                                                : sums[group];
       return weight * noise.boost_of(greater(group, 0), level);
     });
-    // Most stripes hold only one of the tokens.
-    if (won == kNone || is_last || sums[group_of(won)] == weights[won]) break;
+    if (won == kNone || is_last) break;
+    // Most stripes hold only one of the tokens. One lane looks, before any clears the sums again.
+    bool is_alone = false;
+    Lanes::each(1, [&](int) { is_alone = sums[group_of(won)] == weights[won]; });
+    if (Lanes::any(is_alone)) break;
     decided |= level == 0 ? (kStripes - 1) * kTileSize : (kLanes - 1) * kRunSize;
   }
   return won;

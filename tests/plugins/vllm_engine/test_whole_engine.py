@@ -17,7 +17,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import gather_draft_sample
 import oracle
 from bench.vllm_models import prompts
 from bench.vllm_probe import use_sampler
-from specdec_jit._plugins.vllm.drafts import KEEP, DraftLists
+from specdec_jit._plugins.vllm.drafts import KEEP
 
 SAMPLED = {"draft_sample_method": "probabilistic"}
 ENGINES = {
@@ -41,8 +41,7 @@ def llm(request, tmp_path_factory):
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         patch.setenv(KEEP, "0" if request.param == "dense cache" else "")
         engine = engines.start(tmp_path_factory.mktemp("model"), ENGINES[request.param])
-    has_lists = isinstance(runner_of(engine).speculator.draft_logits, DraftLists)
-    assert has_lists == (request.param in ("block rule", "adaptive"))
+    assert engine.collective_rpc("probe_has_lists") == [request.param in ("block rule", "adaptive")]
     flagged = runner_of(engine).sampler.specdec_jit.faults.tensor
     yield engine
     assert not flagged.any()
@@ -100,7 +99,9 @@ def test_greedy_text_and_logprobs_equal_stock(llm):
     ours = generate(llm, "plugin", settings)
     assert engines.counted(llm, "num_preemptions") > preempted
     assert engines.counted(llm, "spec_decode_num_accepted_tokens") > 0
+    has_lists = llm.collective_rpc("probe_has_lists")
     stock = generate(llm, "stock", settings, WithoutQ)
+    assert llm.collective_rpc("probe_has_lists") == has_lists
     differing = {}
     for n, (a, b) in enumerate(zip(ours, stock, strict=True)):
         own, wanted = ([*x.token_ids, *scores_of(x, settings[n].get("logprobs"))] for x in (a, b))
