@@ -122,7 +122,8 @@ def test_no_call_waits_for_the_gpu_or_allocates_much(cuda):
     batches = [
         chains(batch, 4, 60000, dtype) for batch, dtype in ((1, torch.half), (70, torch.float))
     ]
-    step(chains(2, 2, 8))
+    for dtype in (torch.half, torch.float):
+        verify_chain(**chains(2, 2, 8, dtype))
     torch.cuda.synchronize()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
