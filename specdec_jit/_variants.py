@@ -5,6 +5,7 @@ import contextvars
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
+from itertools import islice
 from typing import Any
 
 from ._jit.cache import log
@@ -43,23 +44,28 @@ def waiting_for_compilers() -> Iterator[None]:
 
 
 class Supplier:
-    """Starts on the general variants at once, so that they compile beside the module."""
+    """Starts at once on the first general variant, which takes the longest to compile.
+
+    The module and the other variants compile in turn beside it, so that it has a core to itself
+    on a machine with two.
+    """
 
     def __init__(self, variants: Variants, loader: Loader) -> None:
         self._variants, self._loader = variants, loader
         self._generals: dict[Cubin, Future[bytes]] = {c: Future() for c in variants.generals()}
-        for cubin in self._generals:
-            threading.Thread(target=self._load_general, args=(cubin,), name="specdec_jit").start()
+        self._unstarted = dict(self._generals)
+        for cubin in islice(self._generals, 1):
+            self._general(cubin)
 
     def await_generals(self) -> None:
         """From then on, no call has to wait for a compiler."""
-        for general in self._generals.values():
+        for general in [self._general(cubin) for cubin in self._generals]:
             general.result()
 
     def supply(self, exports: Any, number: int) -> None:
         """Give the module a kernel for the calls that need this variant."""
         cubin = self._variants.cubin(number)
-        general = self._generals[self._variants.general(number)]
+        general = self._general(self._variants.general(number))
         if cubin in self._generals:
             tuned: bytes | None = general.result()
         elif _may_wait.get():
@@ -78,6 +84,11 @@ class Supplier:
             )
             thread.start()
             _background.append(thread)
+
+    def _general(self, cubin: Cubin) -> Future[bytes]:
+        if self._unstarted.pop(cubin, None):
+            threading.Thread(target=self._load_general, args=(cubin,), name="specdec_jit").start()
+        return self._generals[cubin]
 
     def _load_general(self, cubin: Cubin) -> None:
         try:

@@ -87,6 +87,7 @@ def module(nvcc, project, monkeypatch):
 
     def start():
         supplier = _variants.Supplier(VERIFY, loader.Loader(project.sources, Target(90)))
+        made.await_generals = supplier.await_generals
         return lambda cubin: supplier.supply(made, cubin.variant)
 
     def serve_variant(number, content):
@@ -122,6 +123,13 @@ def test_the_launch_for_logprobs_has_a_general_kernel_of_its_own(module):
     module.may_finish.set()
     with warm_up():
         assert module.serving == {tuned.variant: tuned.name}
+
+
+def test_a_first_call_awaits_the_general_kernels_that_it_does_not_use(module):
+    module.broken = VERIFY.generals()[-1:]
+    module.start()
+    with pytest.raises(BuildError, match="it is broken"):
+        module.await_generals()
 
 
 def test_a_warm_up_waits_and_leaves_its_kernels_to_later_processes(module, caplog):
