@@ -1,9 +1,10 @@
 """Exact, single-launch verification of speculative drafts.
 
-The names below and those of `specdec_jit.compat` are the whole public API. Modules that start with
-an underscore are private.
+The names below and those of `specdec_jit.distributed` and `specdec_jit.compat` are the whole public
+API. Modules that start with an underscore are private.
 """
 
+from . import distributed as distributed
 from ._jit.errors import BuildError
 from ._logprobs import Logprobs
 from ._ops.draft import draw_children

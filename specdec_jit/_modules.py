@@ -93,8 +93,10 @@ MODULES = {
         _module("from_probs", "ops/from_probs"),
         _module("tree_utils", "ops/tree_utils"),
         _module("history", "ops/history"),
+        _module("shards", "ops/shards"),
         _module("softmax", "ops/softmax"),
         _module("adapters", "engines/adapters"),
+        _module("sglang", "engines/sglang"),
         _module("vllm", "engines/vllm"),
     )
 }

@@ -23,12 +23,16 @@ def seed_unless_given(
 ) -> Ints | None:
     """Return a fresh seed if these `Settings` have none and need one."""
     if settings.seed is None:
-        temperature = _known(settings.temperature)
-        greedy = isinstance(temperature, (int, float)) and temperature == 0
-        return None if greedy else draw_seed(generator, beside)
+        return None if is_greedy(settings) else draw_seed(generator, beside)
     if generator is not None:
         raise ValueError("seed and generator exclude each other")
     return None
+
+
+def is_greedy(settings: Any) -> bool:
+    """Whether the host can see that every request is."""
+    temperature = _known(settings.temperature)
+    return isinstance(temperature, (int, float)) and temperature == 0
 
 
 def draw_seed(generator: torch.Generator | None, beside: torch.Tensor) -> Ints:

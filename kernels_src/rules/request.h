@@ -18,7 +18,8 @@ struct Batch {
   Convention convention;
   bool seed_is_shared;  // so each request mixes its own number into it
   bool wants_logprobs;
-  Rows allowed;  // token bitmasks, laid out like `target`
+  uint32_t first_request;  // the number of request 0, if this is a share of a larger batch
+  Rows allowed;            // token bitmasks, laid out like `target`
   DraftVocabularyMap vocabulary_map;
   float typical_threshold, typical_alpha;
   Ids ranks;  // under Rule::kLongest, the end node of the lowest rank wins a tie
@@ -68,7 +69,7 @@ struct Request {
         scale(values.are_valid ? scale_of(values.real[kTemperature]) : 0.f),
         budget(int(greater<int64_t>(lesser<int64_t>(values.integer[kBudget], kMaxNodes + 1), 0))),
         status((rows.rows == 0 ? kBadLayout : 0) | (values.are_valid ? 0 : kBadSetting)) {
-    if (batch.seed_is_shared) key = key_for_row(key, index);
+    if (batch.seed_is_shared) key = key_for_row(key, batch.first_request + index);
     const int64_t top_k = values.integer[kTopK];
     filters = {top_k > 0 && top_k < batch.target.first.size ? int(top_k) : 0, values.real[kTopP],
                values.real[kMinP], batch.convention};

@@ -7,8 +7,8 @@
 //                                    some children, and a ticket for a draw from it (kNone if it is
 //                                    empty)
 //   redeem(node, w, tau, ticket)     the token of that draw, or kNone if there is none after all
-//   attend(node)                     comes before these, except for the chance of a sampled first
-//   child knows(node, child)               whether q has a place for the child's token
+//   attend(node)                     comes before these, except for a sampled first child's chance
+//   knows(node, child)               whether q has a place for the child's token
 //   q_without(node, without)         the total of q over all tokens but those of some children
 //   accepts(node, child, bound)      whether the child's own uniform coin is under the bound
 //   stops(node, bound)               whether the node's own uniform coin is

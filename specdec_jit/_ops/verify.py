@@ -14,6 +14,11 @@ from .._vocabulary import DraftVocabulary, maps_of
 
 _RULES = ("token", "block", "typical")
 _DRAFTINGS = ("with_replacement", "without_replacement", "mixed")
+_THRESHOLD, _ALPHA = 0.09, 0.3  # Medusa's
+
+# The parents, the ranks and the drafting's code, or nothing for a chain. With ranks, siblings may
+# repeat, and of the longest matching paths the one of the lowest rank wins.
+Tree = tuple[torch.Tensor, torch.Tensor | None, int] | tuple[()]
 
 
 def verify_chain(
@@ -26,8 +31,8 @@ def verify_chain(
     draft_vocabulary: DraftVocabulary | None = None,
     cu_rows: torch.Tensor | None = None,
     rule: str = "token",
-    typical_threshold: float = 0.09,
-    typical_alpha: float = 0.3,
+    typical_threshold: float = _THRESHOLD,
+    typical_alpha: float = _ALPHA,
     logprobs: bool | Logprobs = False,
     stop_tokens: torch.Tensor | None = None,
     max_tokens: Ints | None = None,
@@ -107,8 +112,8 @@ def verify_tree(
     drafting: str | None = None,
     cu_rows: torch.Tensor | None = None,
     rule: str = "token",
-    typical_threshold: float = 0.09,
-    typical_alpha: float = 0.3,
+    typical_threshold: float = _THRESHOLD,
+    typical_alpha: float = _ALPHA,
     logprobs: bool | Logprobs = False,
     stop_tokens: torch.Tensor | None = None,
     max_tokens: Ints | None = None,
@@ -144,12 +149,7 @@ def verify_tree(
     Returns:
         The result, whose `nodes` holds the accepted path.
     """
-    if draft_logits is not None or draft_probs is not None:
-        tree = parents, None, drafting_code(drafting)
-    elif drafting is None:
-        tree = parents, None, 0
-    else:
-        raise ValueError("drafting applies only to draft_logits or draft_probs")
+    tree = tree_of(parents, drafting, draft_logits is not None or draft_probs is not None)
     bound = settings_of(
         sampling, temperature, top_k, top_p, min_p, seed, offset, stop_tokens, max_tokens
     )
@@ -158,6 +158,12 @@ def verify_tree(
         draft_temperature, draft_vocabulary, cu_rows, rule, typical_threshold, typical_alpha,
         logprobs, out, token_bitmask, slots, generator, enable_pdl,
     )  # fmt: skip
+
+
+def tree_of(parents: torch.Tensor, drafting: str | None, with_q: bool) -> Tree:
+    if drafting is not None and not with_q:
+        raise ValueError("drafting applies only to draft_logits or draft_probs")
+    return parents, None, drafting_code(drafting) if with_q else 0
 
 
 def drafting_code(drafting: str | None) -> int:
@@ -169,27 +175,25 @@ def run_verification(
     logits: torch.Tensor,
     tokens: torch.Tensor,
     bound: Bound,
-    tree: tuple[torch.Tensor, torch.Tensor | None, int] | tuple[()] = (),
+    tree: Tree = (),
     draft_logits: torch.Tensor | None = None,
     draft_probs: torch.Tensor | SparseProbs | None = None,
     draft_temperature: Floats | None = None,
     draft_vocabulary: DraftVocabulary | None = None,
     cu_rows: torch.Tensor | None = None,
     rule: str = "token",
-    typical_threshold: float = 0.0,
-    typical_alpha: float = 0.0,
+    typical_threshold: float = _THRESHOLD,
+    typical_alpha: float = _ALPHA,
     logprobs: bool | Logprobs = False,
     out: VerifyResult | None = None,
     token_bitmask: torch.Tensor | None = None,
     slots: torch.Tensor | None = None,
     generator: torch.Generator | None = None,
     enable_pdl: bool | None = False,
+    module: str = "verify",
+    leading: tuple[object, ...] = (),
 ) -> VerifyResult:
-    """Call an export of ops/verify/bind.cc.
-
-    `tree` is the parents, the ranks and the drafting's code. With ranks, siblings may repeat, and
-    of the longest matching paths the one of the lowest rank wins.
-    """
+    """Call an export that reads a chain or a tree, after the logits and any `leading` values."""
     # With `out`, nothing here looks into the logits, and the launch finds what else may be odd.
     if out is None or type(logits) is not torch.Tensor or not (logits.is_cuda or logits.is_cpu):
         logits = expect_main("target_logits", logits)
@@ -221,14 +225,14 @@ def run_verification(
         draft = True, draft_logits, *q, draft_temperature, *maps_of(draft_vocabulary)
     thresholds = typical_threshold, typical_alpha
     inputs = (
-        logits, tokens, *tree, cu_rows, slots, *passed, drawn, token_bitmask, *draft, rule_code,
-        typical_threshold, typical_alpha, *asked,
+        logits, *leading, tokens, *tree, cu_rows, slots, *passed, drawn, token_bitmask, *draft,
+        rule_code, typical_threshold, typical_alpha, *asked,
     )  # fmt: skip
     outputs: tuple[object, ...] = out.tokens, out.num_accepted, out.status
     if tree or described or not (out.logprobs is out.num_emitted is out.finish is None):
         outputs += out.logprobs, out.num_emitted, out.finish, out.nodes if tree else None
         outputs += described
-    launch("verify", function, inputs, outputs, is_ours, enable_pdl, thresholds)
+    launch(module, function, inputs, outputs, is_ours, enable_pdl, thresholds)
     return out
 
 

@@ -27,7 +27,7 @@ def public_api():
     names = [f"specdec_jit.compat.{name}" for name in adapters if not name.startswith("_")]
     lines = [settings.CACHE_DIR, settings.NO_COMPILE, settings.NVCC, _specdec_jit_plugins.SWITCH]
     lines.append(drafts.KEEP)
-    for module in map(import_module, ["specdec_jit", *names]):
+    for module in map(import_module, ["specdec_jit", "specdec_jit.distributed", *names]):
         for name in sorted(module.__all__):
             lines += describe(f"{module.__name__}.{name}", getattr(module, name))
     return lines

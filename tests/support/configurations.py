@@ -43,7 +43,7 @@ class Configuration:
         """The arguments of an equal call that has no edits."""
         return on_a_copy(self.arguments) if "prompts" in self.arguments else self.arguments
 
-    def call(self, device, scramble, **changes):
+    def call(self, device, scramble, ops=specdec_jit, **changes):
         """With `scramble`, every tensor takes a random one of the forms that mean the same."""
         rng, arguments = random.Random(self.seed), self.arguments | changes
         if self.lengths is not None:
@@ -56,7 +56,7 @@ class Configuration:
                 arguments[name] = reformed(name, moved, rng) if scramble else moved
         if arguments.keys() & {"convention", "prompts", "draft_ids"}:
             arguments = bound(arguments)
-        return getattr(specdec_jit, self.op)(**arguments, enable_pdl=rng.random() < 0.5)
+        return getattr(ops, self.op)(**arguments, enable_pdl=rng.random() < 0.5)
 
 
 def configuration(seed):

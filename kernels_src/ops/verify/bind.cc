@@ -40,35 +40,34 @@ void sample_indexed(PackedArgs values) {
   launch_sampling(call);
 }
 
-void read_chain_and_launch(Call& call) {
-  read_chain_tokens(call.next("draft_tokens"), call.args);
-  call.args.drafting = Drafting::kWithReplacement;
-  call.read_verification(call.args.nodes - 1);
-  call.verify();
-}
-
 void verify_chain(PackedArgs values) {
   Call call(values, "target_logits");
-  read_chain_and_launch(call);
+  call.read_chain();
+  call.verify();
 }
 
 // The same, but `slots` indexes only the draft rows.
 void verify_chain_by_draft_slot(PackedArgs values) {
   Call call(values, "target_logits");
   call.settings_by_slot = 0;
-  read_chain_and_launch(call);
+  call.read_chain();
+  call.verify();
 }
 
 void verify_tree(PackedArgs values) {
   Call call(values, "target_logits");
-  VerifyArgs& args = call.args;
-  const Argument tokens = call.next("tokens"), parents = call.next("parents");
-  read_tokens_with_root(tokens, args);
-  args.parents = parents.ids_for_each(args.requests, args.nodes);
-  if (const Argument ranks = call.next("ranks"); ranks.is_given())
-    args.ranks = ranks.ids_for_each(args.requests, args.nodes);
-  args.drafting = Drafting(call.next_as<int>());
-  call.read_verification(args.nodes);
+  call.read_tree();
+  call.verify();
+}
+
+// One rank's share of a batch, which starts at a given request. With None in place of that, the
+// arguments are checked and nothing is launched.
+void verify_share(PackedArgs values) {
+  Call call(values, "target_logits");
+  const Argument first = call.next("the first request");
+  call.next_as<bool>() ? call.read_tree() : call.read_chain();
+  if (!first.is_given()) return void(call.checked_launch());
+  call.args.first_request = uint32_t(first.integer());
   call.verify();
 }
 
@@ -80,3 +79,4 @@ SPECDEC_EXPORT(sample_indexed)
 SPECDEC_EXPORT(verify_chain)
 SPECDEC_EXPORT(verify_chain_by_draft_slot)
 SPECDEC_EXPORT(verify_tree)
+SPECDEC_EXPORT(verify_share)

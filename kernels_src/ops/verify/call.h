@@ -19,14 +19,20 @@ class Call : public Arguments {
   VerifyArgs args{};
   uint32_t settings_by_slot = ~0u;  // a bit for each SettingName that `slots` indexes, if given
 
-  // All that chains and trees have in common, up to the launch.
-  void read_verification(int draft_rows) {
-    can_stop_ = true;
-    read_target(next("cu_rows"));
-    read_sampling();
-    if (next_as<bool>()) read_draft(draft_rows);
-    read_rule();
-    read_result();
+  void read_chain() {
+    read_chain_tokens(next("draft_tokens"), args);
+    args.drafting = Drafting::kWithReplacement;
+    read_verification(args.nodes - 1);
+  }
+
+  void read_tree() {
+    const Argument tokens = next("tokens"), parents = next("parents");
+    read_tokens_with_root(tokens, args);
+    args.parents = parents.ids_for_each(args.requests, args.nodes);
+    if (const Argument ranks = next("ranks"); ranks.is_given())
+      args.ranks = ranks.ids_for_each(args.requests, args.nodes);
+    args.drafting = Drafting(next_as<int>());
+    read_verification(args.nodes);
   }
 
   void read_target(const Argument& cu_rows) {
@@ -175,13 +181,18 @@ class Call : public Arguments {
   // `own` is `args`, or an op's extension of them.
   template <class Args>
   void launch_with(Args& own) {
-    if (own.requests > kMaxRequests) logits.bad_value(too_many_rows());
-    if (own.requests == 0) return;
-    if (slot_count_ == 0)
-      logits.bad_value("has requests, but the tensors that slots indexes are empty");
     own.slot_count = slot_count_.value_or(INT64_MAX);
     own.releases_early = releases_early();
-    run(own, launch());
+    if (const auto checked = checked_launch()) run(own, *checked);
+  }
+
+  // Makes the checks that need all the arguments. An empty batch has no launch.
+  std::optional<Launch> checked_launch() const {
+    if (args.requests > kMaxRequests) logits.bad_value(too_many_rows());
+    if (args.requests == 0) return {};
+    if (slot_count_ == 0)
+      logits.bad_value("has requests, but the tensors that slots indexes are empty");
+    return launch();
   }
 
   // How long the tensors with an entry per request must be. With slots, the first one decides.
@@ -192,6 +203,16 @@ class Call : public Arguments {
 
  private:
   static constexpr int kMaxStopTokens = 1024, kMaxBiases = 4096;
+
+  // All that chains and trees have in common, up to the launch.
+  void read_verification(int draft_rows) {
+    can_stop_ = true;
+    read_target(next("cu_rows"));
+    read_sampling();
+    if (next_as<bool>()) read_draft(draft_rows);
+    read_rule();
+    read_result();
+  }
 
   // The fields of `Sampling`, which come in an array or else one by one, and then the seed that was
   // drawn if it has none.

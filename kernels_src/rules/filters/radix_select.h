@@ -17,7 +17,7 @@ struct Cut {
 // `Passes` provides, besides what bounds.h needs:
 //   histogram(pass)  counts the tokens of a range of keys into bins
 //   down_to(bin)     afterwards, the `Amount` in that bin and in all those of larger keys, with the
-//   bin's own `is_fine`
+//                    bin's own `is_fine`
 template <class Passes, class Stats>
 class RadixSelect {
  public:

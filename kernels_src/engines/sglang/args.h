@@ -1,0 +1,185 @@
+// Tasks (see cuda/runtime/for_each_item.cuh) that translate between SGLang's tensors and those of a
+// verification, for its plugin. The outputs are contiguous, and an optional one may be null.
+#pragma once
+
+#include <variant>
+
+#include "core/history.h"
+#include "core/launch.h"
+#include "core/views.h"
+#include "rules/tree.h"
+
+namespace specdec {
+
+// An item is a request. Turns links to first children and next siblings into parents.
+struct SglangParents {
+  int nodes;
+  Ids next_child, next_sibling;
+  int32_t* parents;  // [B, N]
+
+  template <class Lanes>
+  SPECDEC_INLINE void apply(int64_t request) const {
+    int32_t* own = parents + request * nodes;
+    Lanes::each(nodes, [&](int n) { own[n] = kNone; });
+    Lanes::each(nodes, [&](int parent) {
+      int64_t child = next_child.get(request, parent);
+      for (int turn = 0; turn < nodes && uint64_t(child) < uint64_t(nodes); ++turn) {
+        own[child] = parent;
+        child = next_sibling.get(request, child);
+      }
+    });
+  }
+};
+
+// An item is a tile of a request's vocabulary. Turns SGLang's dense counts into a history of the
+// batch, and gathers the settings of its penalties. SGLang's tables stay the only lasting state.
+struct SglangPenalties {
+  Ids requests, indices;  // of the penalised requests: their places in the batch and in the tables
+  int penalised;
+  int64_t capacity, batch;
+  int vocabulary_size, stop_count;
+  const int32_t *counts, *lengths;  // [capacity, V] and [capacity]
+  const int32_t* parameters;        // [4, capacity]: frequency, presence, repetition, least length
+  const int64_t* stop_ids;          // [capacity, S]
+
+  History history;
+  int32_t* settings;  // [4, B], like `parameters` but with the tokens that are still missing
+  int32_t* stops;     // [B, S]
+
+  template <class Lanes>
+  SPECDEC_INLINE void apply(int64_t item) const {
+    const int64_t request = item / history.tile_count;
+    const int tile = int(item % history.tile_count);
+    const int found =
+        Lanes::first(0, penalised, [&](int i) { return requests.get(i, 0) == request; });
+    int64_t index = found == kNone ? kNone : indices.get(found, 0);
+    if (index >= capacity) index = kNone;
+    TileHistory& own = history.of_slot(request).tiles[tile];
+    Lanes::each(1, [&](int) { own.length = own.is_spoiled = 0; });
+    if (index >= 0) list_tile<Lanes>(counts + index * vocabulary_size, tile, own);
+    if (tile == 0) gather_settings<Lanes>(request, index);
+  }
+
+ private:
+  // A lane takes every 32nd token, so that the warp's loads coalesce.
+  template <class Lanes>
+  SPECDEC_INLINE void list_tile(const int32_t* row, int tile, TileHistory& own) const {
+    uint32_t seen = 0;
+    const auto count_seen = [&](int lane) {
+      int count = seen = 0;
+      SPECDEC_UNROLL
+      for (int i = 0; i < kLaneSize; ++i) {
+        const int token = token_at<1>(tile, lane, i);
+        const bool is_seen =
+            (row[lesser(token, vocabulary_size - 1)] > 0) & (token < vocabulary_size);
+        seen |= uint32_t(is_seen) << i, count += is_seen;
+      }
+      return count;
+    };
+    Lanes::scan(kLanes, count_seen, [&](int lane, int64_t end) {
+      if (lane == kLanes - 1) own.length = uint32_t(end);
+      SPECDEC_UNROLL
+      for (int i = 0; i < kLaneSize; ++i) own.index[token_at<1>(0, lane, i)] = 0;
+      SPECDEC_NO_UNROLL
+      for (int i = 0; seen; ++i, seen >>= 1) {
+        if (!(seen & 1)) continue;
+        const int place = token_at<1>(0, lane, i);
+        const uint32_t count = lesser<uint32_t>(row[tile * kTileSize + place], ~0u / Seen::kOnce);
+        own.index[place] = uint16_t(end);
+        own.list[--end] = {count * Seen::kOnce + place};
+      }
+    });
+  }
+
+  template <class Lanes>
+  SPECDEC_INLINE void gather_settings(int64_t request, int64_t index) const {
+    const int missing =
+        index < 0 ? 0 : greater(parameters[3 * capacity + index] - lengths[index], 0);
+    Lanes::each(4, [&](int row) {
+      const int32_t off = row == 2 ? bit_cast<int32_t>(1.f) : 0;
+      settings[row * batch + request] = row == 3    ? missing
+                                        : index < 0 ? off
+                                                    : parameters[row * capacity + index];
+    });
+    Lanes::each(stop_count, [&](int i) {
+      const int64_t token = missing ? stop_ids[index * stop_count + i] : kNone;
+      stops[request * stop_count + i] = token < vocabulary_size ? int32_t(token) : kNone;
+    });
+  }
+};
+
+// The result of a verification, and the count of flagged requests with all their flags.
+struct SglangResult {
+  int nodes;
+  const int32_t *tokens, *accepted, *emitted, *status;
+  int32_t* faults;  // [2]
+
+  // A run that ends with a stop token has no bonus token, so its last draft stands in for one.
+  SPECDEC_INLINE int accepted_drafts(int64_t request) const {
+    return emitted ? emitted[request] - 1 : accepted[request];
+  }
+
+  // The first item does this for the whole batch, so that no two write the same memory.
+  template <class Lanes>
+  SPECDEC_INLINE void count_faults(int64_t item, int requests) const {
+    if (item > 0) return;
+    const auto next = [&](int from) {
+      return Lanes::first(from, requests, [&](int i) { return status[i] != 0; });
+    };
+    for (int i = next(0); i != kNone; i = next(i + 1))
+      Lanes::each(1, [&](int) { faults[0] += 1, faults[1] |= status[i]; });
+  }
+};
+
+// An item is a request. Writes what `eagle_sample` returns.
+struct SglangTreeOutputs {
+  SglangResult result;
+  int requests, depths;
+  const int32_t* path;  // null for a chain
+  int32_t* predict;     // [B * N]: the token after each node of the path, and elsewhere 0
+  int32_t* rows;        // [B, depths]: the rows of the path, then -1
+  int32_t* lengths;     // [B]
+
+  template <class Lanes>
+  SPECDEC_INLINE void apply(int64_t request) const {
+    const int64_t base = request * result.nodes;
+    const int length = lesser(result.accepted_drafts(request) + 1, depths);
+    Lanes::each(result.nodes, [&](int n) { predict[base + n] = 0; });
+    Lanes::each(depths, [&](int depth) {
+      const int64_t row = depth >= length ? kNone : base + (path ? path[base + depth] : depth);
+      rows[request * depths + depth] = int32_t(row);
+      if (row >= 0) predict[row] = result.tokens[base + depth];
+      if (depth == 0) lengths[request] = length;
+    });
+    result.count_faults<Lanes>(request, requests);
+  }
+};
+
+// An item is a request. Writes what DFlash and DSpark need to know about a block.
+struct SglangBlockOutputs {
+  SglangResult result;
+  int requests;
+  Ids most_tokens;    // if given, how many tokens each request may emit
+  int32_t* accepted;  // [B]
+  int64_t* bonus;     // [B]
+  int32_t* trimmed;   // [B]: the accepted drafts that `most_tokens` has cut off
+
+  template <class Lanes>
+  SPECDEC_INLINE void apply(int64_t request) const {
+    Lanes::each(1, [&](int) {
+      const int all = result.accepted_drafts(request);
+      const int64_t most = most_tokens.data ? most_tokens.get(request, 0) - 1 : all;
+      const int kept = int(greater<int64_t>(lesser<int64_t>(all, most), 0));
+      accepted[request] = kept, trimmed[request] = all - kept;
+      bonus[request] = result.tokens[request * result.nodes + kept];
+    });
+    result.count_faults<Lanes>(request, requests);
+  }
+};
+
+using SglangTask =
+    std::variant<SglangParents, SglangPenalties, SglangTreeOutputs, SglangBlockOutputs>;
+
+void run(const SglangTask& task, int64_t items, const Launch& launch);
+
+}  // namespace specdec

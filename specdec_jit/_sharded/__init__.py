@@ -1,0 +1,4 @@
+"""What `specdec_jit.distributed` is made of.
+
+A `shard` moves logits between the ranks. A `batch` decides which to move, and verifies them.
+"""

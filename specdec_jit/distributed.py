@@ -1,0 +1,88 @@
+"""Verification and sampling under tensor parallelism, without gathering the logits.
+
+Every rank of the group makes the same call, with its own slice of the vocabulary and otherwise
+equal arguments. Each gets the whole result, with the tokens of the unsharded call.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ._gate import expect_tensor
+from ._ops import sample as unsharded
+from ._ops import verify
+from ._result import VerifyResult
+from ._sharded.batch import Batch, options_of
+from ._sharded.shard import Shard
+
+__all__ = ["sample", "verify_chain", "verify_tree"]
+
+
+def verify_chain(
+    local_logits: torch.Tensor,
+    draft_tokens: torch.Tensor,
+    draft_logits: torch.Tensor | None = None,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    vocabulary_size: int | None = None,
+    **options: Any,
+) -> VerifyResult:
+    """`specdec_jit.verify_chain`, in at most three collectives and with no wait for the GPU.
+
+    Args:
+        local_logits: [B, K+1, width], or [rows, width] with `cu_rows`. Rank r holds the tokens from
+            `r * width` on. It may instead be a `DTensor` that is sharded on its last dimension.
+        draft_logits: whole rows, or a `DTensor`, or this rank's slice if they are as wide as
+            `local_logits` and there is no `draft_vocabulary`. The same goes for a dense
+            `draft_probs`.
+        group: the ranks that share the vocabulary; by default the world, or those of the `DTensor`.
+        vocabulary_size: leaves out the columns from this id on, which only pad the last shards.
+            With it, those shards may also be short, as `torch.chunk` makes them.
+        options: the other keywords of the unsharded call. Ids and `token_bitmask` are always those
+            of the whole vocabulary.
+
+    Raises:
+        ValueError, TypeError: for a bad argument, before any collective.
+    """
+    shard = Shard("local_logits", local_logits, group, vocabulary_size)
+    settings, rest = options_of(verify.verify_chain, options | {"draft_logits": draft_logits})
+    return Batch(shard, draft_tokens, (), settings, rest).verify()
+
+
+def verify_tree(
+    local_logits: torch.Tensor,
+    tokens: torch.Tensor,
+    parents: torch.Tensor,
+    draft_logits: torch.Tensor | None = None,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    vocabulary_size: int | None = None,
+    **options: Any,
+) -> VerifyResult:
+    """`specdec_jit.verify_tree`, with the further arguments of `verify_chain` above."""
+    shard = Shard("local_logits", local_logits, group, vocabulary_size)
+    settings, rest = options_of(verify.verify_tree, options | {"draft_logits": draft_logits})
+    with_q = draft_logits is not None or rest.get("draft_probs") is not None
+    tree = verify.tree_of(parents, rest.pop("drafting", None), with_q)
+    return Batch(shard, tokens, tree, settings, rest).verify()
+
+
+def sample(
+    local_logits: torch.Tensor,
+    *,
+    group: "dist.ProcessGroup | None" = None,
+    vocabulary_size: int | None = None,
+    **options: Any,
+) -> torch.Tensor:
+    """`specdec_jit.sample` from [B, width], with the further arguments of `verify_chain` above."""
+    shard = Shard("local_logits", local_logits, group, vocabulary_size)
+    if shard.rows.dim() != 2:
+        raise ValueError(f"local_logits must have shape [B, width], got {list(shard.rows.shape)}")
+    shard.rows = shard.rows.unsqueeze(1)
+    settings, rest = options_of(unsharded.sample, options)
+    if (mask := rest.get("token_bitmask")) is not None:
+        rest["token_bitmask"] = expect_tensor("token_bitmask", mask).unsqueeze(min(mask.dim(), 1))
+    no_drafts = shard.rows.new_empty(len(shard.rows), 0, dtype=torch.int32)
+    batch = Batch(shard, no_drafts, (), settings._replace(max_tokens=None), rest)
+    return batch.verify().tokens[:, 0]
