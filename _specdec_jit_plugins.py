@@ -18,3 +18,10 @@ def register_with_vllm() -> None:
         from specdec_jit._plugins.vllm.hooks import register
 
         register()
+
+
+def register_with_sglang() -> None:
+    if _is_switched_on():
+        from specdec_jit._plugins.sglang.hooks import register
+
+        register()

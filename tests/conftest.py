@@ -17,8 +17,8 @@ WORKERS = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
 torch.set_num_threads(max(torch.get_num_threads() // WORKERS, 1))
 os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())  # for subprocesses
 
-# scripts/test_vllm.sh runs these, in a process and an environment of their own.
-collect_ignore = ["plugins/vllm_engine"]
+# scripts/test_engine.sh runs these, each in a process and an environment of its own.
+collect_ignore = ["plugins/sglang_engine", "plugins/vllm_engine"]
 
 hypothesis.settings.register_profile(
     "seeded",

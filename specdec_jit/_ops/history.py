@@ -42,7 +42,7 @@ class TokenHistory:
             raise ValueError(f"vocabulary_size must be from 1 to {MAX_VOCABULARY}, got {size}")
         self._size = size
         with torch.inference_mode(False):  # so that `start` works in either mode
-            table = torch.zeros(slots, -(-size // _TILE), _WORDS, dtype=torch.int32, device=device)
+            table = uninitialised_table(slots, size, device).zero_()
         self._table = expect_main("a history", table)
 
     def start(self, slot: int, prompt: Tokens, output: Tokens = ()) -> None:
@@ -106,6 +106,10 @@ class TokenHistory:
         )
         counts = ones.new_zeros(self._table.shape[1] * _TILE).index_add_(0, ids, ones)
         return counts.view(-1, _TILE), is_wild
+
+
+def uninitialised_table(slots: int, size: int, device: Any) -> torch.Tensor:
+    return torch.empty(slots, -(-size // _TILE), _WORDS, dtype=torch.int32, device=device)
 
 
 def _as_ids(argument: str, tokens: Any) -> torch.Tensor:

@@ -226,4 +226,6 @@ def run(rank, folder, backend, device, ranks):
 
 if __name__ == "__main__":
     *words, count = sys.argv[1:]
-    torch.multiprocessing.start_processes(run, (*words, int(count)), int(count), start_method="fork")
+    torch.multiprocessing.start_processes(
+        run, (*words, int(count)), int(count), start_method="fork"
+    )

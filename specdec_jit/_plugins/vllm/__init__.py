@@ -5,7 +5,6 @@ samplers. A `step` takes each request's settings and route from `slots`, and han
 batch to vLLM's own code where it has to. `penalties` keeps the histories that its launch needs.
 """
 
-import logging
+from ..engine import Engine
 
-# Under vLLM's logger, messages get its format, level and destination.
-log = logging.getLogger("vllm.specdec_jit")
+VLLM = Engine("vLLM", written_for="0.35")

@@ -1,17 +1,14 @@
 """Counts and logs flagged requests, without ever waiting for the GPU."""
 
-import time
 from typing import Any
 
 import numpy as np
 import torch
 from vllm.v1.worker.gpu import buffer_utils
 
-from ..._result import Status
-from . import log
-from .support import Unsupported
-
-_SECONDS_BETWEEN_WARNINGS = 1.0
+from ..engine import Unsupported
+from ..faults import FaultLog
+from . import VLLM
 
 
 class Faults:
@@ -25,7 +22,7 @@ class Faults:
         self.tensor = buffer.uva()
         self._buffer, self._requests = buffer, requests
         self._reported = np.zeros(requests.max_num_reqs, np.int32)
-        self._quiet_until = 0.0
+        self._log = FaultLog(VLLM.log)
 
     def clear(self) -> None:
         self._buffer.np[:] = 0
@@ -33,18 +30,11 @@ class Faults:
     def report(self) -> None:
         counts, flags = self._buffer.np.T
         changed = counts != self._reported
-        if not changed.any() or time.monotonic() < self._quiet_until:
+        if not changed.any() or not self._log.takes_turn():
             return
-        self._quiet_until = time.monotonic() + _SECONDS_BETWEEN_WARNINGS
         slots, self._reported = changed.nonzero()[0], counts.copy()
         status = int(np.bitwise_or.reduce(flags[slots]))
         flags[slots] = 0
         requests = [self._requests.index_to_req_id.get(slot, "finished") for slot in slots[:8]]
-        log.warning(
-            "specdec_jit has flagged %d steps of requests so far. The latest flags are %s, in the "
-            "slots of these requests: %s. A row of logits with a NaN or with no possible token "
-            "emits id 0.",
-            self._reported.sum(),
-            "|".join(name for name, flag in Status.__members__.items() if flag & status),
-            ", ".join(requests),
-        )
+        whose = f", most recently in the slots of these requests: {', '.join(requests)}"
+        self._log.warn(int(self._reported.sum()), status, whose)

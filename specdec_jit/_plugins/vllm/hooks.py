@@ -6,9 +6,9 @@ from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
-from ... import __version__
-from . import log
-from .support import Unsupported, check_worker, differs
+from ..engine import Unsupported
+from . import VLLM
+from .support import check_worker
 
 
 @functools.cache
@@ -18,7 +18,7 @@ def register() -> None:
         wrapper = import_module("vllm.v1.worker.worker_base").WorkerWrapperBase
         _after(wrapper, "init_device", _watch_worker)
     except (ImportError, AttributeError) as error:
-        _decline(f"this vLLM starts its workers in another way ({error})")
+        VLLM.decline(f"this vLLM starts its workers in another way ({error})")
 
 
 def _after(owner: Any, name: str, action: Callable[..., None]) -> None:
@@ -34,17 +34,13 @@ def _after(owner: Any, name: str, action: Callable[..., None]) -> None:
     setattr(owner, name, wrapped)
 
 
-def _decline(reason: object) -> None:
-    log.warning("specdec_jit is NOT active, and vLLM's own sampler runs: %s.", reason)
-
-
 def _watch_worker(wrapper: Any, *_: Any) -> None:
     try:
         worker = wrapper.worker
         cache = _postpone_dense_cache(worker)
         _after(worker, "load_model", lambda *_: attach(worker, cache))
     except AttributeError as error:
-        _decline(f"this vLLM loads its models in another way ({error})")
+        VLLM.decline(f"this vLLM loads its models in another way ({error})")
 
 
 def _postpone_dense_cache(worker: Any) -> Any:
@@ -65,9 +61,9 @@ def attach(worker: Any, cache: Any = None) -> None:
     try:
         plugin = _plugin_for(worker, speculator)
     except (ImportError, AttributeError) as error:
-        _decline(differs(str(error)))
+        VLLM.decline(VLLM.differs(str(error)))
     except Unsupported as reason:
-        _decline(reason)
+        VLLM.decline(reason)
     else:
         if plugin is not None:
             plugin.install()
@@ -89,6 +85,4 @@ def _begin_serving(worker: Any) -> None:
     plugin.end_warm_up()
     if import_module("vllm.distributed").get_tensor_model_parallel_rank() == 0:
         draws = "draws and " if plugin.drafts else ""
-        log.info(
-            "specdec_jit %s is active: it samples tokens and %sverifies drafts.", __version__, draws
-        )
+        VLLM.announce(f"samples tokens and {draws}verifies drafts")

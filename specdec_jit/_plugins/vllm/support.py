@@ -6,14 +6,14 @@ exactly those of the vLLM that the plugin was written for.
 """
 
 import dataclasses
-import inspect
 from operator import attrgetter
 from pkgutil import resolve_name
 from typing import Any
 
 from ..._jit.spec import OLDEST_ARCH
+from ..engine import Unsupported
+from . import VLLM
 
-_WRITTEN_FOR = "0.35"
 _GPU = "vllm.v1.worker.gpu."
 _SAMPLER = _GPU + "sample.sampler:Sampler"
 _STATES = _GPU + "sample.states:SamplingStates"
@@ -99,10 +99,6 @@ _BATCH_FIELDS = """num_reqs idx_mapping idx_mapping_np expanded_idx_mapping expa
 _LOGPROBS_MODES = ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits")
 
 
-class Unsupported(Exception):
-    """The reason why the plugin leaves an engine alone."""
-
-
 def check_worker(worker: Any) -> bool:
     """Return whether the worker samples at all: only the last stage of a pipeline does.
 
@@ -117,10 +113,6 @@ def check_worker(worker: Any) -> bool:
     _check_hooks(worker)
     _check_options(runner.sampler, runner.rejection_sampler)
     return True
-
-
-def differs(detail: str) -> Unsupported:
-    return Unsupported(f"this vLLM's sampler differs from that of vLLM {_WRITTEN_FOR} ({detail})")
 
 
 def _check_runner(runner: Any) -> None:
@@ -140,19 +132,17 @@ def _check_hooks(worker: Any) -> None:
     # Our launch stands in for the first two processors, and applies their edits in this order.
     processors = runner.sampler.logits_processors[:2]
     if list(map(type, processors)) != [resolve_name(_BIASES), resolve_name(_PENALTIES)]:
-        raise differs("its first logits processors are not the biases and the penalties")
+        raise VLLM.differs("its first logits processors are not the biases and the penalties")
     for processor in processors:
         _check_state(processor, _BIASES, _PENALTIES)
     if runner.rejection_sampler is not None:
         _check_state(runner.rejection_sampler, _REJECTION_SAMPLER)
-    for name, expected in _SIGNATURES.items():
-        if (found := list(inspect.signature(resolve_name(name)).parameters)) != expected.split():
-            raise differs(f"{name.partition(':')[2]} takes {', '.join(found)}")
+    VLLM.check_signatures(_SIGNATURES)
     fields = {
         field.name for field in dataclasses.fields(resolve_name(_GPU + "input_batch:InputBatch"))
     }
     if missing := set(_BATCH_FIELDS.split()) - fields:
-        raise differs(f"InputBatch lacks {', '.join(sorted(missing))}")
+        raise VLLM.differs(f"InputBatch lacks {', '.join(sorted(missing))}")
     # Making the plugin reads all else that it needs, but these are first read later.
     attrgetter("compile_or_warm_up_model")(worker)
     attrgetter("index_to_req_id", "prompt_len.np")(runner.req_states)
@@ -165,7 +155,7 @@ def _check_state(instance: Any, *classes: str) -> None:
     if known is None:
         raise Unsupported(f"the model brings its own {type(instance).__qualname__}")
     if changed := set(vars(instance)) ^ set(_STATE[known].split()):
-        raise differs(f"{type(instance).__name__} gained or lost {', '.join(sorted(changed))}")
+        raise VLLM.differs(f"{type(instance).__name__} gained or lost {', '.join(sorted(changed))}")
 
 
 def _check_options(sampler: Any, rejection_sampler: Any) -> None:

@@ -1,19 +1,18 @@
 """Whole vLLM engines, as small as the machine needs them to be."""
 
-import tokenizers
-import transformers
 from platform_setup import HAS_GPU
 
-from bench import vllm_models
+from bench import made_up
+from byte_tokenizer import write_tokenizer
 
 SHAPE = "small" if HAS_GPU else "tiny"
-VOCABULARY = vllm_models.SHAPES[SHAPE][0]
+VOCABULARY = made_up.SHAPES[SHAPE][0]
 
 
 def arguments(folder, **speculation):
     """The batches and the KV cache are so small that prompts are chunked and requests preempted."""
-    made = vllm_models.engine_arguments(SHAPE, folder, **speculation)
-    write_tokenizer(made["model"])
+    made = made_up.vllm_arguments(SHAPE, folder, **speculation)
+    write_tokenizer(made["model"], VOCABULARY)
     made |= {"skip_tokenizer_init": False, "disable_log_stats": False, "block_size": 16}
     made |= {"worker_extension_cls": "bench.vllm_probe.Probe", "gpu_memory_utilization": 0.02}
     if HAS_GPU:
@@ -36,18 +35,6 @@ def arguments(folder, **speculation):
         "attention_backend": "TRITON_ATTN",
         "compilation_config": {"custom_ops": ["none"]},
     }
-
-
-def write_tokenizer(folder):
-    """A token for each byte, an end token, and fillers up to the model's vocabulary."""
-    pieces = [*sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), "<end>"]
-    pieces += [f"<{n}>" for n in range(len(pieces), VOCABULARY)]
-    core = tokenizers.Tokenizer(tokenizers.models.BPE({p: n for n, p in enumerate(pieces)}, []))
-    core.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    core.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<end>")
-    tokenizer.chat_template = "{{ messages[0].content }}"
-    tokenizer.save_pretrained(folder)
 
 
 def start(folder, speculation=None, **changes):

@@ -14,7 +14,8 @@ from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
 import oracle
 from helpers import DTYPES, NAN, follows
 from specdec_jit import Sampling, _kernels, _launch, verify_chain
-from specdec_jit._plugins.vllm import faults, hooks, part
+from specdec_jit._plugins import faults
+from specdec_jit._plugins.vllm import hooks, part
 
 SIZE = 1100
 GREEDY = {"temperature": 0.0}

@@ -15,7 +15,7 @@ from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import gather_draft_sampled
 
 import oracle
-from bench.vllm_models import prompts
+from bench import made_up
 from bench.vllm_probe import use_sampler
 from specdec_jit._plugins.vllm.drafts import KEEP
 
@@ -46,6 +46,10 @@ def llm(request, tmp_path_factory):
     yield engine
     assert not flagged.any()
     engine.llm_engine.engine_core.shutdown()
+
+
+def prompts(*sizes):
+    return [{"prompt_token_ids": ids} for ids in made_up.prompts(*sizes)]
 
 
 def runner_of(llm):

@@ -1,4 +1,4 @@
-"""A target model and an EAGLE drafter with made-up weights, so that vLLM runs with no download.
+"""A target model and an EAGLE drafter with made-up weights, so that engines need no download.
 
 Each token gets a few likely successors, which the drafter knows as well. The target's layers then
 shift them by context. So rows are peaked, as a trained model's are, and drafts often stand.
@@ -15,6 +15,7 @@ LOOPBACK = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
+    "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
 }
@@ -30,8 +31,7 @@ _SUCCESSOR_LOGITS = (20, 17, 16, 15, 14, 13, 12, 12)
 _SPREAD_OF_OTHERS = 2.2
 
 
-def engine_arguments(shape: str, folder: Path, **speculation: Any) -> dict[str, Any]:
-    """Write the two configurations into `folder`, and return the arguments of `vllm.LLM`."""
+def _write_configurations(shape: str, folder: Path, drafter: str) -> None:
     vocabulary, hidden, feed_forward, layers, heads, kv_heads = SHAPES[shape]
     common = {
         "vocab_size": vocabulary,
@@ -44,11 +44,16 @@ def engine_arguments(shape: str, folder: Path, **speculation: Any) -> dict[str, 
     }
     for name, architecture, kind, depth in (
         ("target", "Qwen3ForCausalLM", "qwen3", layers),
-        ("draft", "EagleLlamaForCausalLM", "llama", 1),
+        ("draft", drafter, "llama", 1),
     ):
         own = {"architectures": [architecture], "model_type": kind, "num_hidden_layers": depth}
         (folder / name).mkdir(parents=True, exist_ok=True)
         (folder / name / "config.json").write_text(json.dumps(common | own))
+
+
+def vllm_arguments(shape: str, folder: Path, **speculation: Any) -> dict[str, Any]:
+    """Write the two models into `folder`, and return the arguments of `vllm.LLM`."""
+    _write_configurations(shape, folder, "EagleLlamaForCausalLM")
     drafter = {"method": "eagle", "model": str(folder / "draft"), "num_speculative_tokens": 3}
     return {
         "model": str(folder / "target"),
@@ -60,14 +65,31 @@ def engine_arguments(shape: str, folder: Path, **speculation: Any) -> dict[str, 
     }
 
 
+def sglang_arguments(shape: str, folder: Path) -> dict[str, Any]:
+    """Write the two models into `folder`, and return the arguments of `sglang.Engine`."""
+    _write_configurations(shape, folder, "LlamaForCausalLMEagle")
+    return {
+        "model_path": str(folder / "target"),
+        "speculative_algorithm": "EAGLE",
+        "speculative_draft_model_path": str(folder / "draft"),
+        "speculative_num_steps": 3,
+        "speculative_eagle_topk": 1,
+        "speculative_num_draft_tokens": 4,
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "context_length": 1024,
+        "disable_radix_cache": True,
+    }
+
+
 @torch.no_grad()
 def plant_weights(target: Any, draft: Any) -> None:
-    """Overwrite the dummy weights of a worker's two models."""
+    """Overwrite the dummy weights of a worker's models. `draft` is an EAGLE drafter or None."""
     torch.manual_seed(0)
     layer_gain = 0.5 / len(target.model.layers) ** 0.5
-    for name, weight in [*draft.named_parameters(), *target.named_parameters()]:
+    for name, weight in [*(draft.named_parameters() if draft else ()), *target.named_parameters()]:
         if weight.dim() == 1:
-            weight.fill_(1)
+            weight.fill_(not name.endswith("bias"))
             continue
         adds_to_residual = "o_proj" in name or "down_proj" in name
         weight.normal_(0, (layer_gain if adds_to_residual else 1) / weight.shape[1] ** 0.5)
@@ -77,9 +99,10 @@ def plant_weights(target: Any, draft: Any) -> None:
     head *= max(_SPREAD_OF_OTHERS**2 - planted_variance, 0) ** 0.5
     for logit in _SUCCESSOR_LOGITS:
         head.add_(embedding[torch.randperm(tokens, device=head.device)], alpha=logit / width)
-    draft.model.fc.weight.copy_(torch.eye(width, 2 * width))  # the drafter sees only the token
+    if draft:
+        draft.model.fc.weight.copy_(torch.eye(width, 2 * width))  # it sees only the token
 
 
-def prompts(count: int, length: int, vocabulary: int = 500) -> list[dict[str, list[int]]]:
+def prompts(count: int, length: int, vocabulary: int = 500) -> list[list[int]]:
     ids = torch.randint(vocabulary, (count, length), generator=torch.Generator().manual_seed(0))
-    return [{"prompt_token_ids": row} for row in ids.tolist()]
+    return ids.tolist()

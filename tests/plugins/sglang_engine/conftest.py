@@ -1,0 +1,50 @@
+"""Loads the plugin through its entry point, as SGLang does."""
+
+import logging
+import os
+import sys
+from types import ModuleType
+
+import pytest
+import torch
+
+from bench.made_up import LOOPBACK
+
+os.environ.update(LOOPBACK, SPECDEC_JIT_PLUGIN="1")
+
+# SGLang imports torchvision, whose operators do not load beside a torch without CUDA.
+if not torch.version.cuda:
+    sys.modules["torchvision._meta_registrations"] = ModuleType("no operators")
+
+
+@pytest.fixture(scope="session")
+def plugin():
+    from sglang.srt.plugins import load_plugins
+
+    from specdec_jit._plugins.sglang.hooks import register
+
+    load_plugins()
+    assert register.cache_info().currsize == 1
+    return register()
+
+
+@pytest.fixture
+def server(plugin):
+    """The configuration of a server with one rank, and a function that changes its options."""
+    from sglang.srt.runtime_context import get_context, get_parallel
+
+    group = type("Group", (), {"world_size": 1})()
+    with (
+        get_context().override_server_args(),
+        get_parallel().override(tp_group=group, tp_rank=0),
+        torch.device("cuda" if torch.cuda.is_available() else "cpu"),
+        torch.compiler.set_stance("force_eager"),
+    ):
+        yield lambda **options: get_context().override("test", **options)
+    plugin.is_active = True
+
+
+@pytest.fixture
+def messages(caplog):
+    caplog.set_level(logging.INFO, "sglang.specdec_jit")
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "sglang.specdec_jit"]

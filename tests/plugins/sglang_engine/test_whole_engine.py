@@ -1,0 +1,114 @@
+"""The plugin in a running SGLang, with CUDA graphs and the overlap scheduler."""
+
+import json
+import re
+from collections import Counter
+
+import pytest
+import scipy.stats
+import transformers
+
+from bench import made_up
+from bench.sglang_probe import Sglang
+from byte_tokenizer import write_tokenizer
+
+pytestmark = pytest.mark.gpu
+
+SIZE = made_up.SHAPES["small"][0]
+OWN_SHAPE = dict.fromkeys(
+    f"speculative_{n}" for n in ("num_steps", "eagle_topk", "num_draft_tokens")
+)
+ENGINES = {
+    "chain": {},
+    "tree": {"speculative_eagle_topk": 3, "speculative_num_draft_tokens": 8},
+    "block_rule": {
+        "speculative_use_rejection_sampling": True,
+        "speculative_use_block_verification": True,
+    },
+    "standalone": {"speculative_algorithm": "STANDALONE"},
+    "ngram": OWN_SHAPE | {"speculative_algorithm": "NGRAM", "speculative_draft_model_path": None},
+    "dflash": OWN_SHAPE | {"speculative_algorithm": "DFLASH"},
+    "dspark": OWN_SHAPE | {"speculative_algorithm": "DSPARK"},
+}
+BLOCK = {"num_target_layers": 2, "target_layer_ids": [0], "block_size": 4, "mask_token_id": 300}
+DRAFTERS = {
+    "standalone": {},
+    "dflash": {"architectures": ["DFlashDraftModel"], "dflash_config": BLOCK},
+    "dspark": {"architectures": ["Qwen3DSparkModel"], "dflash_config": BLOCK}
+    | {"markov_rank": 64, "markov_head_type": "vanilla"},
+}
+SMALL = {
+    "skip_tokenizer_init": False,
+    "attention_backend": "triton",
+    "max_running_requests": 32,
+    "max_total_tokens": 8192,
+    "mem_fraction_static": 0.9,
+    "cuda_graph_bs_decode": [1, 8, 32],
+    "disable_prefill_cuda_graph": True,
+    "disable_flashinfer_autotune": True,
+    "random_seed": 0,
+    "log_level": "info",
+}
+
+
+@pytest.fixture(scope="module", params=ENGINES)
+def engine(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    options = made_up.sglang_arguments("small", folder) | SMALL | ENGINES[request.param]
+    if request.param in DRAFTERS:
+        target = json.loads((folder / "target/config.json").read_text())
+        (folder / "draft/config.json").write_text(json.dumps(target | DRAFTERS[request.param]))
+    for model in ("target", "draft"):
+        write_tokenizer(folder / model, SIZE)
+    started = Sglang(options, folder, plants=True)
+    started.tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "target")
+    yield started
+    assert started.ask("faults") == [0, 0]
+    started.engine.shutdown()
+
+
+def generate(engine, variant, prompts, settings, tokens):
+    engine.watch(variant, 0, False)
+    return [output["output_ids"] for output in engine.generate(prompts, settings, tokens)]
+
+
+@pytest.mark.parametrize(
+    "extras",
+    [
+        {},
+        {"presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.2},
+        {"min_new_tokens": 9, "stop_token_ids": list(range(0, SIZE, 64)), "ignore_eos": False},
+        {"logit_bias": {"7": 15.0}, "frequency_penalty": 1.0},
+        {"regex": "[a-f]{40}"},
+    ],
+    ids=lambda extras: next(iter(extras), "plain"),
+)
+def test_greedy_text_equals_stock(engine, extras):
+    """The model's own sums depend on the batch, so each request runs beside one neighbour."""
+    for prompt in made_up.prompts(3, 20):
+        settings = [{"temperature": 0.0} | extras, {"temperature": 0.0}]
+        texts = [generate(engine, v, [prompt] * 2, settings, 24) for v in engine.variants]
+        assert texts[0] == texts[1] and len(texts[0][0]) >= 9
+
+
+def test_sampled_requests_keep_their_grammar(engine):
+    settings = [{"temperature": 1.5, "presence_penalty": 0.5, "regex": "[a-f]{40}"}, {}] * 8
+    texts = generate(engine, "plugin", made_up.prompts(16, 20), settings, 24)[::2]
+    assert all(re.fullmatch("[a-f]{24}", engine.tokenizer.decode(text)) for text in texts)
+
+
+def test_sampled_text_is_distributed_like_stock(engine):
+    """The first token comes from the prefill, and the next two from verification."""
+
+    def counts(variant, temperature):
+        settings = [{"temperature": temperature, "top_k": 3, "top_p": 0.97}] * 800
+        texts = generate(engine, variant, made_up.prompts(1, 8) * 800, settings, 3)
+        return Counter(map(tuple, texts))
+
+    def p_value(a, b):
+        common = [text for text, count in (a + b).items() if count >= 12]
+        table = [[*(own[t] for t in common), 801 - sum(own[t] for t in common)] for own in (a, b)]
+        return scipy.stats.chi2_contingency(table).pvalue
+
+    ours = counts("plugin", 1.5)
+    assert p_value(ours, counts("stock", 1.5)) > 1e-4 > p_value(ours, counts("stock", 1.0))
