@@ -26,6 +26,7 @@ from bench import (
     options,
     proposals,
     schedules,
+    shards,
     softmax,
     sweep,
     trees,
@@ -107,6 +108,7 @@ def main() -> None:
     )
     parser.add_argument("--sweep", action="store_true", help="look for cliffs in our times instead")
     parser.add_argument("--schedules", action="store_true", help="try other schedules instead")
+    parser.add_argument("--shards", action="store_true", help="time one rank of 8 instead")
     parser.add_argument(
         "--chart", nargs=2, type=Path, metavar=("JSON", "IMAGE"), help="draw an earlier run instead"
     )
@@ -129,6 +131,9 @@ def main() -> None:
     print(f"{device}, copy {bytes_per_us / 1e6:.2f} TB/s, microseconds per call", flush=True)
     if args.sweep or args.schedules:
         (sweep if args.sweep else schedules).report(args.only, args.json)
+        return
+    if args.shards:
+        shards.report()
         return
     rows: dict[str, dict[str, Any]] = {}
     reported: set[tuple[str, str]] = set()

@@ -38,6 +38,8 @@ class Engine:
         for name, expected in parameters.items():
             # msgspec cannot give the signature of a struct whose types are not imported.
             thing = resolve_name(name)
-            found = [*(getattr(thing, "__struct_fields__", ()) or inspect.signature(thing).parameters)]
+            found = [
+                *(getattr(thing, "__struct_fields__", ()) or inspect.signature(thing).parameters)
+            ]
             if found != expected.split():
                 raise self.differs(f"{name.partition(':')[2]} takes {', '.join(found)}")

@@ -59,12 +59,10 @@ class Shard:
         """Send each rank its count of these `rows`, in turn, and return this rank's own, whole."""
         if rows.size(-1) < self.width:
             rows = torch.nn.functional.pad(rows, (0, self.width - rows.size(-1)))
-        shape = counts[self.rank], *rows.shape[1:]
-        parts = rows.new_empty(self.ranks, *shape)
-        dist.all_to_all_single(
-            parts.flatten(0, 1), rows.contiguous(), [shape[0]] * self.ranks, counts, self.group
-        )
-        return parts.movedim(0, -2).flatten(-2)[..., : self.size]
+        own = counts[self.rank]
+        parts = rows.new_empty(self.ranks * own, *rows.shape[1:])
+        dist.all_to_all_single(parts, rows.contiguous(), [own] * self.ranks, counts, self.group)
+        return parts.unflatten(0, (self.ranks, own)).movedim(0, -2).flatten(-2)[..., : self.size]
 
     def best_tokens(self) -> torch.Tensor:
         """Return [ranks, rows, 2]: a `ShardBest` of ops/shards/args.h from every rank."""
@@ -78,11 +76,11 @@ class Shard:
 
     def gather(self, own: torch.Tensor) -> torch.Tensor:
         """Stack a tensor from every rank."""
-        stacked = own.new_empty(self.ranks, *own.shape)
+        stacked = own.new_empty(self.ranks * len(own), *own.shape[1:])
         # Later releases of torch have renamed it, and warn about the old name.
         all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        all_gather(stacked.flatten(0, 1), own, self.group)
-        return stacked
+        all_gather(stacked, own, self.group)
+        return stacked.unflatten(0, (self.ranks, len(own)))
 
 
 def _group_of(name: str, logits: Any, given: Any) -> Any:

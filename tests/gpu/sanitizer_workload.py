@@ -4,10 +4,13 @@ The argument is the most blocks that may share a row, or 0 for no limit.
 """
 
 import sys
+from collections import namedtuple
+from types import SimpleNamespace
 
 import torch
 
 import helpers
+from bench import shards
 from call_kinds import KINDS, mixed_batch, verify
 from compat.test_tensorrt_llm import example
 from helpers import NAN, each_tensor
@@ -20,12 +23,15 @@ from specdec_jit import (
     Logprobs,
     TokenHistory,
     compaction,
+    distributed,
     draw_children,
     extract_draft_tokens,
     softmax,
     tree_mask,
     tree_positions,
 )
+from specdec_jit._plugins.sglang import edits as sglang_edits
+from specdec_jit._plugins.sglang import step as sglang_step
 from specdec_jit.compat.tensorrt_llm import eagle_sample_and_accept_draft_tokens
 
 SCHEDULES = [(0, 0, 0), (1, 8, 3), (4, 2, 1), (16, 2, 2), (4, 2, 3, 1)]
@@ -100,5 +106,27 @@ with torch.device("cuda"):
     for size, warps in [(7, 0), (5003, 3), (135000, 0)]:
         with schedule(warps=warps):
             call_every_adapter(*adapter_inputs(3, size))
+with torch.device("cuda"), shards.as_first_rank(3, []):
+    logits, drafts = torch.randn(7, 3, 1100), torch.randint(3300, (7, 2))
+    for settings in ({"temperature": 0}, {"top_k": 5}):
+        distributed.verify_chain(logits, drafts, **settings)
+        cu_rows = torch.tensor([0, 3, 3, 9, 2, 4, 21, 22])
+        distributed.verify_chain(logits.flatten(0, 1), drafts, cu_rows=cu_rows, **settings)
+with torch.device("cuda"):
+    counts, stops = (
+        torch.randint(-30, 3, (3, 3300)).clamp(min=0).int(),
+        torch.tensor([[5, 3300]] * 3),
+    )
+    numbers = torch.tensor([[0.5] * 3, [0.5] * 3, [1.2] * 3, [1e-44] * 3]).view(torch.int32)
+    penalised = SimpleNamespace(
+        batch_size=7, rows=torch.tensor([1, 6]), penalty_indices=torch.tensor([2, 0])
+    )
+    tables = namedtuple("Tables", "counts lens params stop_token_ids")(
+        counts, counts[:, 0].clone(), numbers, stops
+    )
+    for links in (None, helpers.links_of(torch.tensor([-1, 0]))[:, None].expand(2, 7, 2).unbind()):
+        settings = sglang_edits.penalty_settings(penalised, tables)
+        result = sglang_step.verify(torch.randn(14, 3300), drafts, settings, None, links)
+        sglang_step.tree_outputs(result, 2), sglang_step.block_outputs(result, drafts[:, 0] % 3)
 torch.cuda.synchronize()
 print("finished")

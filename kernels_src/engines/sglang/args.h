@@ -56,6 +56,8 @@ struct SglangPenalties {
     if (index >= capacity) index = kNone;
     TileHistory& own = history.of_slot(request).tiles[tile];
     Lanes::each(1, [&](int) { own.length = own.is_spoiled = 0; });
+    // A reader loads this many entries before it knows the length.
+    Lanes::each(2 * kLanes, [&](int i) { own.list[i] = {0}; });
     if (index >= 0) list_tile<Lanes>(counts + index * vocabulary_size, tile, own);
     if (tile == 0) gather_settings<Lanes>(request, index);
   }
