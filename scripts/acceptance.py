@@ -9,7 +9,10 @@ from functools import partial
 import torch
 
 from demo import add_model_options, expected_tokens, load_models
-from specdec_jit.compat._generate.decoder import Decoder, Drafter
+from specdec_jit.compat._generate.architecture import Architecture
+from specdec_jit.compat._generate.decoder import Decoder
+from specdec_jit.compat._generate.drafters import Drawing, ModelDrafter
+from specdec_jit.compat._generate.model import Model
 from specdec_jit.compat._generate.text import Text
 
 PROMPTS = [
@@ -27,8 +30,9 @@ PROMPTS = [
 CHAIN, TREE = (1,) * 4, (2,) * 4
 SHAPES = {"chain of 4": CHAIN, "chain of 8": CHAIN * 2, "binary tree of depth 4": TREE}
 WAYS = [None, "with_replacement", "without_replacement", "mixed"]
+ONWARD = CHAIN, WAYS[2], 0
 
-# Each row has the widths, the drafting and the `keep` of a `Drafter`.
+# Each row has the widths, the drafting and the `keep` of a `Drawing`.
 TABLES: dict[str, dict[str, tuple[tuple[int, ...], str | None, int]]] = {
     "q": {
         "argmax": (CHAIN, None, 0),
@@ -53,20 +57,24 @@ def main() -> None:
     args = parser.parse_args()
     target, draft, tokenizer = load_models(args)
     settings = {name: getattr(args, name) for name in ("temperature", "top_k", "top_p")}
+    size = min(model.config.vocab_size for model in (target, draft))
 
     tokens: dict[tuple[str, str], list[float]] = defaultdict(list)
     for seed, prompt in enumerate(PROMPTS, 1000):
         ids = torch.tensor([tokenizer.encode(prompt)], device=target.device)
         room = ids.shape[1] + 5 * args.contexts + 9
-        decoder = Decoder(target, draft, Text(ids, torch.ones_like(ids), room, 0))
+        text = Text(ids, torch.ones_like(ids), room, 0)
+        judge, drafter = (Model(m, Architecture("", m), text, room - 2) for m in (target, draft))
         for _ in range(args.contexts):
-            for name, (widths, drafting, keep) in TABLES[args.compare].items():
-                drafter = Drafter(widths, drafting, args.temperature, seed, keep)
-                verify = partial(decoder.propose(drafter, **settings).verify, **settings)
-                for rule in ("token", "block" if drafting else "typical"):
+            own = settings | {"seed": seed, "offset": text.ends}
+            # The last way moves the text on.
+            for name, (widths, drafting, keep) in [*TABLES[args.compare].items(), ("", ONWARD)]:
+                drawing = Drawing(widths, drafting, args.temperature, keep)
+                decoder = Decoder(text, judge, ModelDrafter(drafter, text, size, drawing))
+                verify = partial(decoder.propose([room], own).verify, **own)
+                for rule in ("token", "block" if drafting else "typical") if name else ():
                     tokens[name, rule].append(expected_tokens(verify, rule))
-            onward = decoder.propose(Drafter(CHAIN, WAYS[2], args.temperature, seed, 0))
-            decoder.accept(onward.verify(rule="block", **settings))
+            decoder.accept(verify(rule="block"))
 
     print("| Drafts | Rule | Tokens per pass |\n|---|---|---|")
     for (name, rule), counts in tokens.items():

@@ -81,6 +81,7 @@ def _run(args: argparse.Namespace) -> None:
 
     def watch(step: Step) -> None:
         logprobs.append(step.logprobs[step.tokens >= 0].tolist())
+        assert step._verify is not None
         for rule in ("token", "block") if drafting and args.temperature else ():
             by_rule[rule].append(expected_tokens(step._verify, rule))
 

@@ -7,6 +7,7 @@ import torch
 from ._checks import expect_int
 
 LONGEST_LIST = 256  # `DraftList::kLongest` in rules/draft_list.h
+USUAL_KEEP = 64
 
 
 class SparseProbs(NamedTuple):
@@ -25,7 +26,11 @@ class SparseProbs(NamedTuple):
 
     @classmethod
     def empty(
-        cls, slots: int, nodes: int, keep: int = 64, device: torch.device | str | int | None = None
+        cls,
+        slots: int,
+        nodes: int,
+        keep: int = USUAL_KEEP,
+        device: torch.device | str | int | None = None,
     ) -> "SparseProbs":
         """Make a store for `propose(out=...)`. `nodes` is K for chains and N for trees."""
         shape = expect_int("slots", slots), expect_int("nodes", nodes), expect_keep(keep)

@@ -84,4 +84,6 @@ def report() -> None:
             for us, sent in _measure(batch, mode)
         ]
         kernels, sent, projected = (f"{a:.1f} / {b:.1f}" for a, b in zip(*rows, strict=True))
-        print(f"{mode} B={batch}: kernels {kernels} us | moved {sent} kB | projected {projected} us")
+        print(
+            f"{mode} B={batch}: kernels {kernels} us | moved {sent} kB | projected {projected} us"
+        )

@@ -7,7 +7,7 @@ from .._gate import expect_main
 from .._launch import launch
 from .._sampling import Sampling, settings_of
 from .._seeds import Ints, as_int64, seed_unless_given
-from .._sparse import LONGEST_LIST, SparseProbs, expect_keep
+from .._sparse import LONGEST_LIST, USUAL_KEEP, SparseProbs, expect_keep
 from .._vocabulary import DraftVocabulary, maps_of
 from .verify import drafting_code
 
@@ -17,7 +17,7 @@ def propose(
     node: Ints = 0,
     *,
     sampling: Sampling,
-    keep: int = 64,
+    keep: int = USUAL_KEEP,
     token_bitmask: torch.Tensor | None = None,
     slots: torch.Tensor | None = None,
     out: SparseProbs | None = None,

@@ -1,39 +1,75 @@
-"""Speculative decoding for `model.generate`, through its `custom_generate` argument."""
+"""Speculative decoding for transformers: a `generate` of its own, and a loop for `model.generate`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from functools import partial
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.generation import GenerateDecoderOnlyOutput
+import transformers as hf
 
-from .._checks import expect_int, refuse
-from .._gate import number
-from .._result import Status, VerifyResult
+from .._checks import refuse
 from .._seeds import Ints
-from .._sparse import LONGEST_LIST
-from ._generate import config
-from ._generate.decoder import Decoder, Drafter
-from ._generate.edits import Edits
-from ._generate.text import Text
+from ._generate.loop import Loop, Step
+from ._generate.options import Options
 
-__all__ = ["Step", "speculate"]
+__all__ = ["CUSTOM_GENERATE", "Step", "generate", "speculate"]
 
-# What `generate` prepares for a loop of its own, and this one makes for itself.
-_PREPARED = {"use_cache", "logits_to_keep", "cache_position"}
-_OUTPUTS = ("output_scores", "output_logits", "output_attentions", "output_hidden_states")
+CUSTOM_GENERATE = str(Path(__file__).with_name("_generate"))
+"""A folder for `custom_generate=`, which makes `model.generate` or a pipeline call `generate`."""
 
 
-@dataclass(frozen=True)
-class Step:
-    """What one pass of the target added to each text."""
+class _Adaptive(int):
+    """The default of `drafts`, which can be told from the same number given by the caller."""
 
-    tokens: torch.Tensor
-    """int32 [B, columns]: the new tokens, then -1."""
-    logprobs: torch.Tensor
-    """float32, like `tokens`: as in `VerifyResult`."""
-    _verify: Callable[..., VerifyResult]
+
+_ADAPTIVE = _Adaptive(4)
+
+
+def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Use in place of `model.generate(*args, **kwargs)`.
+
+    The drafts come from `assistant_model`, or from the text itself with `prompt_lookup_num_tokens`.
+    It also takes the further arguments of `speculate`. A chain's length adapts unless `drafts` is
+    given, and `keep` is 64, both with a `seed` too.
+
+    Raises:
+        ValueError: for a model or an option that is not supported, naming it.
+        RuntimeError: if the model's logits hold a NaN or allow no token.
+    """
+    # PEFT's `generate` takes no positional arguments past the first.
+    given = inspect.signature(hf.GenerationMixin.generate).bind(model, *args, **kwargs).arguments
+    given = {
+        name: value for name, value in given.items() if name not in ("self", "kwargs")
+    } | kwargs
+    ours = {own.name: given.pop(own.name) for own in fields(Options) if own.name in given}
+    assistant, tokenizer = given.pop("assistant_model", None), given.pop("tokenizer", None)
+    options = Options(**{"draft_model": assistant} | ours)
+
+    def decode(model: Any, input_ids: torch.Tensor, **model_kwargs: Any) -> Any:
+        return Loop(options, model, input_ids, **model_kwargs).run()
+
+    def setting(name: str) -> Any:
+        configs = given.get("generation_config"), model.generation_config
+        found = (value for own in configs if (value := getattr(own, name, None)) is not None)
+        return given.get(name, next(found, None))
+
+    with _ending(options.streamer):
+        _check_drafters_tokenizer(tokenizer, given.pop("assistant_tokenizer", None))
+        refuse(
+            custom_generate=given.pop("custom_generate", None) is not None,
+            synced_gpus=given.get("synced_gpus"),
+            token_healing=setting("token_healing"),
+        )
+        # transformers keeps the tokenizer from a custom loop, and then misses it itself.
+        if tokenizer is not None and (strings := setting("stop_strings")) is not None:
+            criteria = hf.StoppingCriteriaList(given.get("stopping_criteria") or ())
+            criteria.append(hf.StopStringCriteria(tokenizer, strings))
+            given |= {"stopping_criteria": criteria, "stop_strings": None}
+        return model.generate(**given, streamer=options.streamer, custom_generate=decode)
 
 
 def speculate(
@@ -43,12 +79,13 @@ def speculate(
     stopping_criteria: Any,
     generation_config: Any,
     draft_model: Any = None,
-    drafts: int | Sequence[int] = 4,
+    drafts: int | Sequence[int] = _ADAPTIVE,
     drafting: str | None = "without_replacement",
     rule: str = "block",
     seed: Ints | None = None,
     on_step: Callable[[Step], object] | None = None,
     keep: int | None = None,
+    prompt_lookup_num_tokens: int | None = None,
     **model_kwargs: Any,
 ) -> Any:
     """Use as `model.generate(**inputs, custom_generate=speculate, draft_model=...)`.
@@ -57,13 +94,16 @@ def speculate(
 
     Args:
         draft_model: a causal language model that numbers tokens as `model` does.
-        drafts: the length of a chain, or for a tree the children of a node at each level.
+        drafts: the length of a chain, or for a tree the children of a node at each level. By
+            default the length adapts, up to `num_assistant_tokens`.
         drafting: as in `draw_children`. None drafts the top tokens, as does `rule="typical"`.
         rule: as in `verify_chain`.
         seed: an int, or a tensor with one for each text. By default torch's generator gives one.
+            So that a seed samples the same text in every release, it changes two defaults: `drafts`
+            is 4, and `keep` is 0.
         on_step: called after each pass of `model`.
-        keep: as in `propose`, or 0 to draw from whole rows at the temperature alone. By default 64,
-            but 0 if `seed` is given, so that a seed gives the same text in every release.
+        keep: as in `propose`, by default 64, or 0 to draw from whole rows at the temperature alone.
+        prompt_lookup_num_tokens: draft up to this many tokens from the text itself instead.
 
     Returns:
         What `generate` does: the padded sequences, alone or with `return_dict_in_generate`.
@@ -72,88 +112,48 @@ def speculate(
         ValueError: for a model or an option that is not supported, naming it.
         RuntimeError: if the model's logits hold a NaN or allow no token.
     """
-    if draft_model is None:
-        raise ValueError("draft_model is required; generate does not pass assistant_model on")
-    mask = _attention_mask(input_ids, generation_config, model_kwargs)
-    samples = bool(generation_config.do_sample)
-    processors, settings = config.split_processors(logits_processor, samples)
-    criteria, stops, length = config.split_criteria(stopping_criteria, generation_config.max_length)
-    drafter = Drafter(
-        _widths(drafts),
-        None if rule == "typical" else drafting,
-        float(generation_config.temperature or 1.0) * samples,
-        int(torch.randint(2**63 - 1, ())) if seed is None else seed,
-        _keep(keep, seed),
+    withheld = _arguments_of_generate()
+    is_pinned = seed is not None and bool(generation_config.do_sample)
+    options = Options(
+        withheld.get("assistant_model") if draft_model is None else draft_model,
+        None if drafts is _ADAPTIVE and not is_pinned else drafts,
+        *(drafting, rule, seed, on_step),
+        0 if keep is None and is_pinned else keep,
+        prompt_lookup_num_tokens,
+        withheld.get("streamer"),
     )
-
-    prompt, pad = input_ids.to(model.device), generation_config.pad_token_id
-    pad = next(token for token in (pad, *stops, 0) if token is not None)
-    text = Text(prompt, mask.to(model.device), max(length, prompt.shape[1]), pad)
-    decoder, budgets = Decoder(model, draft_model, text), (length - text.ends).clamp(min=0)
-    settings |= {"stop_tokens": prompt.new_tensor(stops)}
-    edits = Edits(processors, stops, prompt)
-    while budgets.any():
-        old_ends = text.ends
-        proposal = decoder.propose(drafter, **settings, **edits.settings(old_ends))
-        if processors:
-            logits = config.process(processors, proposal, text, budgets)
-            proposal = replace(proposal, target_logits=logits)
-        edits.start_history(proposal.target_logits.shape[-1])
-        own = edits.settings(old_ends)
-        own["max_tokens"] = budgets
-        verify = partial(proposal.verify, rule=rule, **settings, **own)
-        result = verify(logprobs=on_step is not None)
-        if (result.status & Status.BAD_TARGET.value).any():
-            raise RuntimeError("the model's logits hold a NaN or +inf, or allow no token")
-        decoder.accept(result)
-        assert result.finish is not None
-        done = result.finish != 0
-        if criteria:
-            done |= config.stop(criteria, text, old_ends)
-        budgets = (length - text.ends).masked_fill(done, 0)
-        if on_step is not None:
-            assert result.logprobs is not None
-            kept = text.columns(old_ends, result.tokens.shape[1]) < text.ends[:, None]
-            on_step(Step(result.tokens.where(kept, -1), result.logprobs.where(kept, 0), verify))
-        edits.count(result.tokens)
-
-    sequences = text.whole().to(input_ids.device)
-    if generation_config.return_dict_in_generate:
-        return GenerateDecoderOnlyOutput(sequences=sequences)
-    return sequences
+    with _ending(options.streamer):
+        refuse(synced_gpus=withheld.get("synced_gpus"))
+        if options.draft_model is None and options.lookup(generation_config) is None:
+            raise ValueError("draft_model or prompt_lookup_num_tokens is required")
+        prepared = logits_processor, stopping_criteria, generation_config
+        return Loop(options, model, input_ids, *prepared, **model_kwargs).run()
 
 
-def _widths(drafts: int | Sequence[int]) -> tuple[int, ...]:
-    if not isinstance(drafts := number(drafts), int):
-        return tuple(map(number, drafts))
-    if not 0 <= drafts < 1024:
-        raise ValueError(f"drafts must be from 0 to 1023, got {drafts}")
-    return (1,) * drafts
+def _arguments_of_generate() -> dict[str, Any]:
+    """transformers hands a callable none of these, and yet starts a streamer that must be ended."""
+    code, frame = inspect.unwrap(hf.GenerationMixin.generate).__code__, sys._getframe()
+    while frame.f_back and frame.f_code is not code:
+        frame = frame.f_back
+    names = "streamer", "assistant_model", "synced_gpus"
+    return {name: frame.f_locals.get(name) for name in names} if frame.f_code is code else {}
 
 
-def _keep(keep: int | None, seed: Ints | None) -> int:
-    if keep is None:
-        return 64 if seed is None else 0
-    if not 0 <= (keep := expect_int("keep", keep)) <= LONGEST_LIST:
-        raise ValueError(f"keep must be from 0 to {LONGEST_LIST}, got {keep}")
-    return keep
+@contextmanager
+def _ending(streamer: Any) -> Iterator[None]:
+    """Also after an error, which would otherwise leave the streamer's reader waiting for ever."""
+    try:
+        yield
+    finally:
+        if streamer is not None:
+            streamer.end()
 
 
-def _attention_mask(ids: torch.Tensor, settings: Any, model_kwargs: dict[str, Any]) -> torch.Tensor:
-    """Return the prompt's mask, and refuse all else that would reach the model or the result."""
-    given = {k: v for k, v in model_kwargs.items() if v is not None and k not in _PREPARED}
-    mask = given.pop("attention_mask", torch.ones_like(ids))
-    usual = mask.cumsum(1) - 1
-    refuse(
-        num_beams=(settings.num_beams or 1) > 1,
-        position_ids=bool(((given.pop("position_ids", usual) != usual) & (mask != 0)).any()),
-        **{
-            name: name in given and given.pop(name).get_seq_length() > 0
-            for name in ("cache", "past_key_values")
-        },
-        **{name: settings.return_dict_in_generate and getattr(settings, name) for name in _OUTPUTS},
-    )
-    refuse(**dict.fromkeys(given, True))
-    if ids.shape[1] == 0 or not mask[:, -1].all():
-        raise ValueError("input_ids must hold a token for each text, and be padded on the left")
-    return mask
+def _check_drafters_tokenizer(tokenizer: Any, drafters: Any) -> None:
+    if drafters is not None and (
+        tokenizer is None or tokenizer.get_vocab() != drafters.get_vocab()
+    ):
+        raise ValueError(
+            "assistant_tokenizer must have the vocabulary of tokenizer: specdec_jit does not support"
+            " a draft model with another tokenizer"
+        )

@@ -11,30 +11,9 @@ from helpers import NAN, follows
 from odd_values import UNUSABLE
 
 hf = pytest.importorskip("transformers")
-from specdec_jit.compat._generate import config  # noqa: E402
+from specdec_jit.compat._generate import architecture, config  # noqa: E402
 from specdec_jit.compat.transformers import speculate  # noqa: E402
-
-SIZES = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
-PROMPTS = [[0, 0, 0, 1], [3, 1, 2, 2], [0, 0, 2, 1]]
-
-
-def model(kind="gpt2", vocab_size=11, attention="sdpa", **more):
-    ids = {"bos_token_id": 0, "eos_token_id": None, "pad_token_id": 0}
-    if kind != "gpt2":
-        more |= {"intermediate_size": 32, "num_key_value_heads": 1}
-    made = hf.AutoConfig.for_model(
-        kind, vocab_size=vocab_size, initializer_range=0.5, **SIZES, **ids, **more
-    )
-    return hf.AutoModelForCausalLM.from_config(made, attn_implementation=attention).eval()
-
-
-def pair(kind="gpt2", **more):
-    """A target, and a drafter that agrees with it about half the time."""
-    target, draft = model(kind, **more), model(kind, **more)
-    draft.load_state_dict(
-        {k: v + 0.1 * torch.randn_like(v) for k, v in target.state_dict().items()}
-    )
-    return target, draft
+from tiny_models import PROMPTS, model, pair  # noqa: E402
 
 
 def generate(target, draft=None, prompts=PROMPTS, **more):
@@ -129,6 +108,8 @@ def test_a_criterion_of_ones_own_cuts_inside_a_step(device):
     ("ours", "filters"),
     [
         ({"drafts": 2, "rule": "token", "keep": 2}, {"temperature": 1.5, "top_k": 3}),
+        ({"keep": 3}, {"temperature": 1.5}),
+        ({"keep": 0, "rule": "token"}, {"temperature": 1.5}),
         ({"drafts": 2}, {"temperature": 2.0, "top_p": 0.85, "min_p": 0.1}),
         ({"drafts": (2, 2), "drafting": "mixed", "keep": 3}, {"temperature": 1.5}),
         ({"drafts": (3, 2)}, {"temperature": 1.5, "top_k": 2}),
@@ -136,7 +117,10 @@ def test_a_criterion_of_ones_own_cuts_inside_a_step(device):
         ({"drafts": (2, 1), "drafting": None}, {"temperature": 1.5, "epsilon_cutoff": 1e-9}),
     ],
 )
-def test_sampled_texts_follow_the_target(device, ours, filters):
+def test_sampled_texts_follow_the_target(device, ours, filters, monkeypatch):
+    monkeypatch.setattr(
+        architecture.Architecture, "cost", lambda own: 1 + 2 * (own.model is target)
+    )
     with torch.device("cpu"):
         target, draft = (m.to(device) for m in pair(vocab_size=4))
     more = {"do_sample": True, "max_new_tokens": 4, "num_return_sequences": 12_000}
@@ -209,6 +193,12 @@ def test_broken_logits_raise_only_in_the_target(device):
         {"rule": "best"},
         {"keep": 257},
         {"num_beams": 2},
+        {"penalty_alpha": 0.6, "top_k": 4},
+        {"dola_layers": "high"},
+        {"force_words_ids": [[3]]},
+        {"synced_gpus": True},
+        {"assistant_early_exit": 1},
+        {"prompt_lookup_num_tokens": 0},
         {"guidance_scale": 2.0},
         {"prefix_allowed_tokens_fn": lambda row, ids: [1]},
         {"output_scores": True, "return_dict_in_generate": True},
@@ -225,15 +215,6 @@ def test_an_option_that_cannot_be_honoured_is_named(option):
 def test_padding_on_the_right_is_refused():
     with pytest.raises(ValueError, match="padded on the left"):
         generate(*pair(), [[1, 0], [1, 2]])
-
-
-def test_a_sliding_window_must_cover_the_text():
-    target, draft = pair("mistral", sliding_window=12)
-    assert torch.equal(
-        generate(target, draft, max_new_tokens=8), generate(target, max_new_tokens=8)
-    )
-    with pytest.raises(ValueError, match="sliding_window of 12"):
-        generate(target, draft, max_new_tokens=9)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,8 @@ from specdec_jit._plugins.vllm import drafts
 
 
 def describe(name, thing):
+    if isinstance(thing, str):
+        return [name]
     if isinstance(thing, enum.EnumMeta):
         return [f"{name}.{key} = {member.value}" for key, member in thing.__members__.items()]
     if inspect.isclass(thing) and issubclass(thing, Exception):

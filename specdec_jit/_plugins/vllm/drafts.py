@@ -10,7 +10,7 @@ from ..._kernels import library
 from ..._launch import launch
 from ..._ops.verify import drafting_code
 from ..._sampling import unbound
-from ..._sparse import LONGEST_LIST, SparseProbs
+from ..._sparse import LONGEST_LIST, USUAL_KEEP, SparseProbs
 from .support import SPECULATORS
 
 KEEP = "SPECDEC_JIT_DRAFT_KEEP"
@@ -19,7 +19,7 @@ _ONE_CHILD = 1, drafting_code("with_replacement")
 
 def keep_setting() -> int:
     """How many tokens a draft's q has. 0 leaves the drafting to vLLM."""
-    text = os.environ.get(KEEP) or "64"
+    text = os.environ.get(KEEP) or str(USUAL_KEEP)
     if not (text.isdecimal() and int(text) <= LONGEST_LIST):
         raise ValueError(f"{KEEP} must be a number from 0 to {LONGEST_LIST}, got {text!r}")
     return int(text)

@@ -12,6 +12,7 @@ import transformers as hf
 
 from ..._checks import refuse
 from .decoder import Proposal
+from .grammar import Grammar
 from .text import Text
 
 # In the kernel's order, which is also the one in which transformers lists them.
@@ -23,7 +24,9 @@ _IN_KERNEL = {
 }
 
 
-def split_processors(processors: list[Any], samples: bool) -> tuple[list[Any], dict[str, Any]]:
+def split_processors(
+    processors: list[Any], samples: bool, batch: int
+) -> tuple[list[Any], dict[str, Any]]:
     """Return the processors to run, and the settings that do the work of the last ones."""
     kinds = {type(processor) for processor in processors}
     refuse(
@@ -31,7 +34,8 @@ def split_processors(processors: list[Any], samples: bool) -> tuple[list[Any], d
         prefix_allowed_tokens_fn=hf.PrefixConstrainedLogitsProcessor in kinds,
         watermarking_config=hf.SynthIDTextWatermarkLogitsProcessor in kinds,
     )
-    left, settings = list(processors), {"temperature": float(samples)}
+    left = [Grammar(own, batch) if Grammar.replaces(own) else own for own in processors]
+    settings = {"temperature": float(samples)}
     if left and type(left[-1]) is hf.LogitNormalization:
         left.pop()
     for name, kind in reversed(_IN_KERNEL.items()):
@@ -49,22 +53,27 @@ def process(
     processors: list[Any], proposal: Proposal, text: Text, budgets: torch.Tensor
 ) -> torch.Tensor:
     """Return the target's logits after the processors, at the nodes that can still matter."""
-    logits, parents = proposal.target_logits.float(), proposal.drafter.parents
-    paths: list[list[int]] = [[]]
-    for node, parent in enumerate(parents[1:], 1):
-        paths.append([*paths[parent], node])
+    logits, drafts = proposal.target_logits.float(), proposal.drafts
+    paths = drafts.shape.paths
     groups = defaultdict(list)
     for row, (end, budget) in enumerate(zip(text.ends.tolist(), budgets.tolist(), strict=True)):
-        for depth, level in enumerate(proposal.drafter.levels[:budget]):
+        for depth, level in enumerate(drafts.shape.levels[:budget]):
             for place, node in enumerate(level):
                 groups[end + depth, place].append((row, node))
     for (length, _), members in groups.items():
         ids, scores = text.ids[:, :length].clone(), torch.zeros_like(logits[:, 0])
         for row, node in members:
-            ids[row, length - len(paths[node]) :] = proposal.tokens[row, paths[node]].clamp(min=0)
+            ids[row, length - len(paths[node]) :] = drafts.tokens[row, paths[node]].clamp(min=0)
         rows, nodes = map(list, zip(*members, strict=True))
         scores[rows] = logits[rows, nodes]
-        logits[rows, nodes] = hf.LogitsProcessorList(processors)(ids, scores)[rows]
+        for processor in processors:
+            if isinstance(processor, Grammar):
+                scores[rows] = processor.masked(
+                    scores[rows], processor.bitmask(drafts)[rows, nodes]
+                )
+            else:
+                scores = hf.LogitsProcessorList([processor])(ids, scores)
+        logits[rows, nodes] = scores[rows]
     return logits
 
 

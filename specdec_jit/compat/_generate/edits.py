@@ -32,13 +32,16 @@ class Edits:
             for slot, ids in enumerate(self._prompt):
                 self._history.start(slot, ids.where(ids < vocabulary_size, -1))
 
-    def settings(self, lengths: torch.Tensor) -> dict[str, Any]:
-        """The fields of a `Sampling`, for a step from texts of these lengths."""
+    def minimum(self, lengths: torch.Tensor) -> dict[str, Any]:
+        """Fields of a `Sampling`, for a step from texts of these lengths."""
         missing = (self._least_length - lengths).clamp(min=0)
-        settings: dict[str, Any] = {"min_tokens": missing} if missing.any() else {}
+        return {"min_tokens": missing} if self._least_length and missing.any() else {}
+
+    def penalty(self) -> dict[str, Any]:
+        """Likewise, once the history has been started."""
         if self._history is None:
-            return settings
-        return settings | {"repetition_penalty": self._penalty, "history": self._history}
+            return {}
+        return {"repetition_penalty": self._penalty, "history": self._history}
 
     def count(self, tokens: torch.Tensor) -> None:
         if self._history is not None:
