@@ -5,6 +5,7 @@ import argparse
 import statistics
 from collections import defaultdict
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -66,7 +67,7 @@ def main() -> None:
         text = Text(ids, torch.ones_like(ids), room, 0)
         judge, drafter = (Model(m, Architecture("", m), text, room - 2) for m in (target, draft))
         for _ in range(args.contexts):
-            own = settings | {"seed": seed, "offset": text.ends}
+            own: dict[str, Any] = settings | {"seed": seed, "offset": text.ends}
             # The last way moves the text on.
             for name, (widths, drafting, keep) in [*TABLES[args.compare].items(), ("", ONWARD)]:
                 drawing = Drawing(widths, drafting, args.temperature, keep)

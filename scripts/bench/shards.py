@@ -23,15 +23,15 @@ LATENCY_US, BYTES_PER_US = 10, 300e3
 
 @contextmanager
 def as_first_rank(ranks: int, arriving: list[torch.Tensor]) -> Iterator[list[int]]:
-    """Stand in for torch.distributed, and yield the bytes that this rank gets from the others in each
-    collective. No rank gets or sends more.
+    """Stand in for torch.distributed, and yield the bytes that each collective brings this rank.
 
     A collective launches nothing. It delivers the first of `arriving` if that has its size.
+    No other rank gets or sends more.
     """
     sent: list[int] = []
     zeros: dict[int, torch.Tensor] = {}
 
-    def deliver(out: torch.Tensor, *_: Any) -> None:
+    def deliver(out: Any, *_: Any) -> None:
         sent.append(out.nbytes * (ranks - 1) // ranks)
         if out.nbytes not in zeros:
             zeros[out.nbytes] = out.new_zeros(out.nbytes, dtype=torch.uint8)

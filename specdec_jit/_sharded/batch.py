@@ -63,7 +63,8 @@ class Batch:
             for name in ("draft_logits", "draft_probs")
             if self._is_sharded(q := options.get(name), options)
         }
-        self._options = options | {name: q.stand_in() for name, q in self._q_shards.items()}
+        stand_ins = {name: q.stand_in() for name, q in self._q_shards.items()}
+        self._options: dict[str, Any] = options | stand_ins
         self._out = self._options["out"] = self._run_whole("verify", "verify_share", None)
 
         self._requests, self._nodes = self._out.tokens.shape
@@ -126,7 +127,7 @@ class Batch:
 
     def _verify_own_share(self, out: VerifyResult) -> None:
         logits, by_row = self._own_rows()
-        options = self._options | by_row | {"out": out}
+        options: dict[str, Any] = self._options | by_row | {"out": out}
         options |= {name: self._own_q(q) for name, q in self._q_shards.items()}
         settings = self._settings
         if (slots := options.get("slots")) is not None:

@@ -66,12 +66,14 @@ class Shard:
 
     def best_tokens(self) -> torch.Tensor:
         """Return [ranks, rows, 2]: a `ShardBest` of ops/shards/args.h from every rank."""
-        bests = self.rows.new_empty(*self.rows.shape[:-1], 2, dtype=torch.int64)
-        logits, places = bests[..., 1:].view(self.rows.dtype)[..., 0], bests[..., 0]
+        shape = *self.rows.shape[:-1], 2
+        bests = self.rows.new_empty(shape, dtype=torch.int64)
+        logits = self.rows.new_empty(shape)[..., 0]  # on a GPU, both outputs need equal strides
         if self._real:
-            torch.max(self.rows[..., : self._real], -1, out=(logits, places))
+            torch.max(self.rows[..., : self._real], -1, out=(logits, bests[..., 0]))
         else:
             logits.fill_(-torch.inf)
+        bests[..., 1:].view(logits.dtype)[..., 0] = logits
         return self.gather(bests.flatten(0, -2))
 
     def gather(self, own: torch.Tensor) -> torch.Tensor:

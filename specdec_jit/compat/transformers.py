@@ -1,4 +1,4 @@
-"""Speculative decoding for transformers: a `generate` of its own, and a loop for `model.generate`."""
+"""Speculative decoding for transformers: our own `generate`, and a loop for `model.generate`."""
 
 import inspect
 import sys
@@ -154,6 +154,6 @@ def _check_drafters_tokenizer(tokenizer: Any, drafters: Any) -> None:
         tokenizer is None or tokenizer.get_vocab() != drafters.get_vocab()
     ):
         raise ValueError(
-            "assistant_tokenizer must have the vocabulary of tokenizer: specdec_jit does not support"
-            " a draft model with another tokenizer"
+            "assistant_tokenizer must have the vocabulary of tokenizer: specdec_jit does not"
+            " support a draft model with another tokenizer"
         )

@@ -295,7 +295,8 @@ def test_steps_do_not_keep_the_logits(monkeypatch):
 
 def test_prompt_lookup_copies_each_text_from_itself(device):
     """This model's text soon runs in a cycle."""
-    target, steps = model(), []
+    with torch.device("cpu"):
+        target, steps = model().to(device), []
     assert_same_text(target, LOOKUP | {"on_step": steps.append}, max_new_tokens=60)
     assert len(steps) < 2 * 40 and max(step.tokens.shape[1] for step in steps) == 6
     assert_same_text(target, LOOKUP, eos_token_id=[4, 5], no_repeat_ngram_size=3)

@@ -26,7 +26,7 @@ print(s.__file__)
 
 LOAD_THE_PLUGIN = """
 import importlib.metadata, sys
-(entry,) = importlib.metadata.entry_points(group="vllm.general_plugins", name="specdec_jit")
+(entry,) = importlib.metadata.entry_points(group=sys.argv[1], name="specdec_jit")
 before = set(sys.modules)
 entry.load()()
 print(sys.modules[entry.module].__file__, *set(sys.modules) - before)
@@ -82,9 +82,13 @@ def test_installed_outside_the_checkout(tmp_path, source):
     assert (site / "specdec_jit/py.typed").exists()
     assert run_python("-c", USE_EVERYTHING, cwd=site).stdout.startswith(str(site))
 
-    file, *imported = run_python(
-        "-c", LOAD_THE_PLUGIN, cwd=site, SPECDEC_JIT_PLUGIN=None
-    ).stdout.split()
-    assert file.startswith(str(site)) and imported == ["_specdec_jit_plugins"]
-    switched_on = run_python("-c", LOAD_THE_PLUGIN, cwd=site, SPECDEC_JIT_PLUGIN=1)
-    assert "specdec_jit._plugins.vllm.hooks" in switched_on.stdout.split()
+    for engine, group in (("vllm", "vllm.general_plugins"), ("sglang", "sglang.srt.plugins")):
+        off, on = (
+            run_python("-c", LOAD_THE_PLUGIN, group, cwd=site, SPECDEC_JIT_PLUGIN=switch)
+            for switch in (None, 1)
+        )
+        file, *imported = off.stdout.split()
+        assert file.startswith(str(site)) and imported == ["_specdec_jit_plugins"]
+        assert f"specdec_jit._plugins.{engine}.hooks" in on.stdout.split()
+        assert f"No module named '{engine}'" in on.stderr and "NOT active" in on.stderr
+    assert (site / "specdec_jit/compat/_generate/custom_generate/generate.py").exists()

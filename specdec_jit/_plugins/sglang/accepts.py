@@ -1,4 +1,4 @@
-"""The hooks. Each gets SGLang's own function first, and calls it for a step that it cannot serve."""
+"""The hooks. Each gets SGLang's own function first, and calls it for a step it cannot serve."""
 
 from collections.abc import Callable
 from itertools import product
@@ -40,21 +40,23 @@ class Plugin:
     def warm_up(self, algorithm: Any, size: int, device: str) -> None:
         """Make a call of each kind that a server with this algorithm needs."""
         spec = get_spec()
-        logits = torch.zeros(2, size, device=device)
+        logits, q = torch.zeros(2, size, device=device), torch.ones(1, 1, size, device=device)
         ids = torch.zeros(1, 2, dtype=torch.int64, device=device)
         rule = _rule(spec.speculative_use_block_verification)
         draftings: list[dict[str, Any]] = [{}]
         if algorithm.is_ngram() or (spec.speculative_eagle_topk or 1) > 1:
-            draftings = [{"links": (ids - 1, ids - 1)}]
+            draftings = [{"links": (ids.new_tensor([[1, -1]]), ids - 1)}]
         elif algorithm.is_dflash():
-            lists = SparseProbs(ids[:, None, :1], logits[None, :1, :1] + 1)
+            lists = SparseProbs(ids[:, None, :1], q[..., :1])
             draftings.append({"draft_probs": lists, "rule": rule})
-        elif algorithm.is_dspark() or spec.speculative_use_rejection_sampling:
-            dtypes = [torch.float32, *[torch.bfloat16] * algorithm.is_dspark()]
-            draftings += [{"draft_logits": logits[None, :1].to(d), "rule": rule} for d in dtypes]
+        elif algorithm.is_dspark():
+            draftings += [{"draft_logits": rows, "rule": rule} for rows in (q, q.bfloat16())]
+        elif spec.speculative_use_rejection_sampling:
+            draftings.append({"draft_probs": q, "rule": rule})
         penalised = {"presence_penalty": 1, "history": table_of(TokenHistory(1, size, device))}
+        kinds: list[dict[str, Any]] = [{}, {"top_k": 1}, penalised]
         with warm_up():
-            for drafting, settings in product(draftings, ({}, {"top_k": 1}, penalised)):
+            for drafting, settings in product(draftings, kinds):
                 result = verify(logits, ids, settings | {"seed": 0}, None, **drafting)
                 tree_outputs(result, 2)
 

@@ -73,7 +73,7 @@ def verify(
         drafting["token_bitmask"] = edits.bitmask()
     return run_verification(
         "verify_tree" if tree else "verify_chain",
-        logits.unflatten(0, candidates.shape),
+        logits.view(*candidates.shape, -1),
         candidates if tree else candidates[:, 1:],
         unbound(Settings(**settings, convention=_CONVENTION)),
         tree,
@@ -85,13 +85,15 @@ def tree_outputs(result: VerifyResult, depths: int) -> tuple[torch.Tensor, tuple
     """Return one buffer, and in it `predict`, `accept_lens` and `accept_index`."""
     batch, nodes = result.tokens.shape
     # Triton compiles a kernel again for each alignment of its arguments.
-    sizes = batch * nodes, batch, batch * depths
-    rooms = [-(-size // 4) * 4 for size in sizes]
-    buffer = result.tokens.new_empty(sum(rooms))
-    predict, lengths, rows = (p[:n] for p, n in zip(buffer.split(rooms), sizes, strict=True))
+    lengths_at = -(-batch * nodes // 4) * 4
+    rows_at = lengths_at + -(-batch // 4) * 4
+    buffer = result.tokens.new_empty(rows_at + batch * depths)
+    predict = buffer.as_strided((batch * nodes,), (1,))
+    lengths = buffer.as_strided((batch,), (1,), lengths_at)
+    rows = buffer.as_strided((batch, depths), (depths, 1), rows_at)
     inputs = *_fields_of(result), depths, result.nodes
     launch("sglang", "tree_outputs", inputs, (predict, rows, lengths), True)
-    return buffer, (predict, lengths, rows.view(batch, depths))
+    return buffer, (predict, lengths, rows)
 
 
 def block_outputs(result: VerifyResult, most_tokens: torch.Tensor | None) -> tuple[Any, ...]:

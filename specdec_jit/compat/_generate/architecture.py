@@ -38,7 +38,7 @@ class Architecture:
         return self.model.num_parameters() + self.config.num_hidden_layers * fixed
 
     def rope_limit(self, prompt: int, cached: int) -> tuple[int, str] | None:
-        """The positions that keep the prompt's rotary frequencies, and the rope type that ends them.
+        """How many positions keep the prompt's rotary frequencies, and the rope type.
 
         Past that, a pass takes its frequencies from its last position, so drafts would change the
         logits of the tokens before them.

@@ -78,7 +78,9 @@ class ModelDrafter:
         tokens = roots.repeat(1, len(shape.paths))
         drafts = Drafts(shape, tokens, None, drawing.drafting, drawing.temperature)
         if keep := drawing.list_length():
-            drafts = replace(drafts, q=SparseProbs.empty(*tokens.shape, keep, tokens.device))
+            drafts = replace(
+                drafts, q=SparseProbs.empty(len(roots), len(shape.paths), keep, roots.device)
+            )
         going = [True] * len(budgets)
         for depth, level in enumerate(shape.levels[:-1]):
             if self._lengths:
@@ -91,8 +93,8 @@ class ModelDrafter:
             if self._lengths:
                 tokens[:, depth + 1].masked_fill_(~tokens.new_tensor(going).bool(), -1)
                 likeliest = (rows[:, 0].float() / (drawing.temperature or 1)).softmax(-1).amax(-1)
-                each = zip(self._lengths, likeliest.nan_to_num().tolist(), strict=True)
-                for own, confidence in itertools.compress(each, going):
+                rated = zip(self._lengths, likeliest.nan_to_num().tolist(), strict=True)
+                for own, confidence in itertools.compress(rated, going):
                     own.add(confidence)
         return drafts
 
@@ -116,9 +118,10 @@ class ModelDrafter:
         drawing, shape, q = self._drawing, drafts.shape, drafts.q
         level, below, width = shape.levels[depth], shape.levels[depth + 1], shape.widths[depth]
         if isinstance(q, SparseProbs):
+            own: dict[str, Any] = settings | {"temperature": drawing.temperature}
             children, _ = propose(
                 *(rows, level.start),
-                sampling=Sampling(**settings | {"temperature": drawing.temperature}),
+                sampling=Sampling(**own),
                 keep=q.ids.shape[2],
                 out=q,
                 children=width,

@@ -24,7 +24,7 @@ class Grammar:
         return type(processor).__module__ == "xgrammar.contrib.hf"
 
     def bitmask(self, drafts: Drafts, nodes: range | None = None, size: int = 0) -> torch.Tensor:
-        """[B, nodes, words] for `size` tokens or more. As in xgrammar, it bans none past its own."""
+        """[B, nodes, words] for `size` tokens or more. Tokens past the grammar's are allowed."""
         paths = [drafts.shape.paths[node] for node in nodes or range(len(drafts.shape.paths))]
         rows = [
             self._row(text, [tokens[node] for node in path])

@@ -22,7 +22,7 @@ from .options import CACHE_NAMES, Options, attention_mask, check_config
 from .text import Text
 
 # What one more row adds to a pass of the target, as a share of that pass.
-_ROW_COST = {"cpu": 0.15, "cuda": 0.01}
+_ROW_COST = {"cpu": 0.06, "cuda": 0.01}
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,9 @@ class Loop:
     def _step(self, budgets: torch.Tensor) -> torch.Tensor:
         """Return which texts have met a stop token or a criterion."""
         text, old_ends, on_step = self._text, self._text.ends, self._options.on_step
-        settings = self._settings | {"offset": text.lengths()} | self._edits.minimum(old_ends)
+        settings: dict[str, Any] = (
+            self._settings | {"offset": text.lengths()} | self._edits.minimum(old_ends)
+        )
         proposal = self._decoder.propose(budgets.tolist(), settings | self._edits.penalty())
         size = proposal.target_logits.shape[-1]
         if self._processors:
@@ -143,6 +145,7 @@ class Loop:
             raise RuntimeError("the model's logits hold a NaN or +inf, or allow no token")
 
         self._decoder.accept(result)
+        assert result.finish is not None
         is_stopped = result.finish == Finish.STOP.value
         if self._criteria:
             is_stopped |= config.stop(self._criteria, text, old_ends)

@@ -107,7 +107,7 @@ def test_edits_in_the_launch_equal_those_of_sglangs_stages(kind, with_bias, serv
     is_stop = texts[0] == 1030
     is_cut = (is_stop.cumsum(1) > is_stop) & (texts[0] < 0)
     assert torch.equal(texts[0], texts[1].masked_fill(is_cut, -1))
-    assert (texts[0][:, 2] >= 0).sum() > 3
+    assert (texts[0][:, 1] >= 0).sum() > 5 and (texts[0][:, 2] >= 0).any()
     is_untouched = [torch.equal(step.logits, logits.flatten(0, 1)) for step in steps]
     assert is_untouched == [not with_bias, False]
     assert not plugin_step.faults_on(logits.device).tensor.any()

@@ -14,6 +14,7 @@ from test_accepts import made, random_requests
 from helpers import run_python
 from specdec_jit._jit import loader
 from specdec_jit._plugins.sglang import hooks, support
+from specdec_jit._plugins.sglang.step import faults_on
 
 HOOKS_APPLIED = """
 import sys
@@ -87,6 +88,7 @@ def test_no_kernel_is_loaded_after_start_up(kind, server, hopper, messages, monk
     unload()
     start(SpeculativeAlgorithm[names.get(kind, "EAGLE" if kind in TREES else "DSPARK")])
     assert "is active" in messages()[0]
+    assert not faults_on(torch.zeros(1).device).tensor.any()
     monkeypatch.delattr(loader.Loader, "load_if_cached")
     monkeypatch.delattr(loader.Loader, "load")
     assert all(step().run()[0, 0] >= 0 for step in steps)

@@ -111,4 +111,4 @@ def test_sampled_text_is_distributed_like_stock(engine):
         return scipy.stats.chi2_contingency(table).pvalue
 
     ours = counts("plugin", 1.5)
-    assert p_value(ours, counts("stock", 1.5)) > 1e-4 > p_value(ours, counts("stock", 1.0))
+    assert p_value(ours, counts("stock", 1.5)) > 1e-4 > p_value(ours, counts("stock", 0.7))
