@@ -18,9 +18,9 @@ from helpers import follows
 hf = pytest.importorskip("transformers")
 from byte_tokenizer import write_tokenizer  # noqa: E402
 from specdec_jit.compat import transformers as ours  # noqa: E402
-from specdec_jit.compat._generate import architecture, config, decoder  # noqa: E402
-from specdec_jit.compat._generate.lengths import Length  # noqa: E402
-from tiny_models import PROMPTS, model, pair  # noqa: E402
+from specdec_jit.compat._generate import config, decoder  # noqa: E402
+from specdec_jit.compat._generate.lengths import Costs, Length  # noqa: E402
+from tiny_models import PROMPTS, SIZES, model, pair  # noqa: E402
 
 LOOKUP = {"prompt_lookup_num_tokens": 5}
 WINDOWED = {
@@ -44,17 +44,6 @@ def assert_same_text(target, drafter, **more):
         target.generate(**inputs(**more), **own, custom_generate=ours.speculate), expected
     )
     return expected
-
-
-@pytest.fixture
-def cheap_drafts(monkeypatch):
-    """The first model that is asked about is the drafter."""
-    costs = {}
-    monkeypatch.setattr(
-        architecture.Architecture,
-        "cost",
-        lambda own: costs.setdefault(own.model, 1 + 19 * len(costs)),
-    )
 
 
 @pytest.fixture(scope="module")
@@ -83,6 +72,14 @@ def test_the_arguments_are_those_of_generate(device):
 def test_sliding_windows(device, kind, window, drafts, prompts):
     target, draft = pair(kind, sliding_window=window, **WINDOWED[kind])
     assert_same_text(target, {"assistant_model": draft, "drafts": drafts}, prompts=prompts)
+
+
+def test_plain_text_through_a_multimodal_model():
+    language = model("gemma3_text", sliding_window=5, **WINDOWED["gemma3_text"]).config
+    vision = SIZES | {"intermediate_size": 16, "image_size": 28, "patch_size": 14}
+    made = hf.Gemma3Config(text_config=language, vision_config=vision, mm_tokens_per_image=4)
+    target = hf.Gemma3ForConditionalGeneration(made).eval()
+    assert_same_text(target, target, pad_token_id=0)
 
 
 @pytest.mark.parametrize("kind", ["dynamic", "longrope"])
@@ -166,7 +163,7 @@ def test_padding_that_is_no_token(device, pad):
 
 
 @pytest.mark.parametrize("own", [{}, {"drafts": 3}, {"drafts": (2, 2), "keep": 0}, LOOKUP])
-def test_a_seeded_text_does_not_depend_on_its_neighbours(device, own, cheap_drafts):
+def test_a_seeded_text_does_not_depend_on_its_neighbours(device, own):
     target, draft = pair()
 
     def first_text(prompts):
@@ -322,7 +319,7 @@ def test_sampling_with_prompt_lookup_follows_the_target(device):
     assert (steps[0].tokens[:, 1] >= 0).any()
 
 
-def test_the_length_follows_the_acceptance(cheap_drafts):
+def test_the_length_follows_the_acceptance():
     target = model("llama")
 
     def drafts_per_step(draft, **more):
@@ -332,17 +329,17 @@ def test_the_length_follows_the_acceptance(cheap_drafts):
         return sum(step.tokens.shape[1] - 1 for step in steps) / len(steps)
 
     twin = copy.deepcopy(target)
-    assert drafts_per_step(twin) > 8 and drafts_per_step(model("llama")) < 2
+    assert drafts_per_step(twin) > 4 and drafts_per_step(model("llama")) < 1
     assert drafts_per_step(twin, num_assistant_tokens=3) <= 3
 
 
 def test_drafting_stops_where_it_does_not_pay_and_is_tried_again():
-    length, counts = Length(cost=0.5), []
+    length, counts = Length(Costs(start=0.5, draft=0.4)), []
     for step in range(200):
         count = 0
-        while count < 20 and length.wants():
+        while length.wants(20 - count):
             length.add(0.9)
             count += 1
         length.learn(count * (step >= 100))
         counts.append(count)
-    assert 0 < sum(counts[50:100]) < 15 and min(counts[180:]) > 1
+    assert 0 < sum(map(bool, counts[50:100])) < 8 and min(counts[180:]) > 1

@@ -11,7 +11,7 @@ from helpers import NAN, follows
 from odd_values import UNUSABLE
 
 hf = pytest.importorskip("transformers")
-from specdec_jit.compat._generate import architecture, config  # noqa: E402
+from specdec_jit.compat._generate import config  # noqa: E402
 from specdec_jit.compat.transformers import speculate  # noqa: E402
 from tiny_models import PROMPTS, model, pair  # noqa: E402
 
@@ -117,14 +117,13 @@ def test_a_criterion_of_ones_own_cuts_inside_a_step(device):
         ({"drafts": (2, 1), "drafting": None}, {"temperature": 1.5, "epsilon_cutoff": 1e-9}),
     ],
 )
-def test_sampled_texts_follow_the_target(device, ours, filters, monkeypatch):
-    monkeypatch.setattr(
-        architecture.Architecture, "cost", lambda own: 1 + 2 * (own.model is target)
-    )
+def test_sampled_texts_follow_the_target(device, ours, filters):
     with torch.device("cpu"):
         target, draft = (m.to(device) for m in pair(vocab_size=4))
     more = {"do_sample": True, "max_new_tokens": 4, "num_return_sequences": 12_000}
-    new = generate(target, draft, [[1, 2]], **more, **ours, **filters)[:, 2:]
+    steps = []
+    new = generate(target, draft, [[1, 2]], **more, **ours, **filters, on_step=steps.append)[:, 2:]
+    assert (steps[0].tokens[:, 1] >= 0).any()
     texts = torch.cartesian_prod(*[torch.arange(4)] * 4)
     with torch.no_grad():
         ids = torch.cat([torch.tensor([1, 2]).expand(256, 2), texts], 1)

@@ -23,7 +23,7 @@ class Architecture:
         self.model: Any = own
         self.config = own.config.get_text_config()
         self.arguments = inspect.signature(own.forward).parameters
-        self.window = getattr(self.config, "sliding_window", None)
+        self.window: int = getattr(self.config, "sliding_window", None) or 0
         usual = SLIDING if self.window else FULL
         self.attentions = set(getattr(self.config, "layer_types", None) or [usual])
         if problem := self._problem(model):
@@ -80,7 +80,7 @@ _ORIGINAL = "original_max_position_embeddings"
 def check_tokenizers(target: Architecture, draft: Architecture) -> None:
     """Models of one family often pad their vocabularies differently, but share special tokens."""
 
-    def special_ids(config: Any) -> set[int]:
+    def special_ids(config: Any) -> set[Any]:
         ids = (getattr(config, name, None) for name in ("bos_token_id", "eos_token_id"))
         return {n for own in ids for n in (own if isinstance(own, list) else [own])} - {None}
 

@@ -85,7 +85,8 @@ class ModelDrafter:
         for depth, level in enumerate(shape.levels[:-1]):
             if self._lengths:
                 each = zip(going, budgets, self._lengths, strict=True)
-                going = [was and depth + 1 < budget and own.wants() for was, budget, own in each]
+                most = len(shape.widths)
+                going = [was and own.wants(min(most, n - 1) - depth) for was, n, own in each]
                 if not any(going):
                     return _first_of_chain(drafts, depth)
             rows = self._rows_of(drafts, level)

@@ -4,6 +4,9 @@ A text's decisions depend only on its own earlier steps and on its drafts so far
 target's logits or coins for this step. So the text stays exact, and independent of its neighbours.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 
 # What each earlier step counts for, relative to the one after it.
@@ -12,28 +15,52 @@ _MEMORY = 0.9
 _LEAST_DOUBT = 0.1
 
 
+class Costs(NamedTuple):
+    """As shares of the target's pass over one token."""
+
+    start: float  # of having any drafts in a step
+    draft: float  # of each
+
+    @classmethod
+    def on(cls, device: torch.device, drafter: float = 0.0) -> "Costs":
+        """`drafter` is the estimate for a draft model's pass.
+
+        A CPU multiplies by one row as fast as it reads the weights, and by several far more slowly.
+        """
+        start, row = (0.8, 0.06) if device.type == "cpu" else (0.0, 0.01)
+        # A drafter that seems no cheaper than its target is so in a way that its size does not show.
+        return cls(start, row + (drafter if drafter < 1 else 0.4))
+
+
 class Length:
-    """For one text. `cost` is that of a draft, as a share of a pass of the target.
+    """For one text.
 
     A draft is taken to fail with a chance that is proportional to the drafter's doubt about it, by
     a factor that is learned. Both estimates fall back to a hopeful prior while nothing is drafted,
     so drafting is tried again after a while.
     """
 
-    def __init__(self, cost: float) -> None:
-        self._cost = cost
+    def __init__(self, costs: Costs) -> None:
+        self._costs = costs
         self._judged = self._failed = self._doubt = 0.0
         self._tokens = self._time = 1.0
         self._doubts: list[float] = []
         self._reach = 1.0  # the chance that all of this step's drafts stand
 
-    def wants(self, confidence: float | None = None) -> bool:
-        """Whether the next draft adds more than its cost would yield at the present rate."""
-        if confidence is None:
-            chance = 1 - (self._failed + 0.2) / (self._judged + 2)
-        else:
-            chance = self._chance(confidence)
-        return self._reach * chance > self._cost * self._tokens / self._time
+    def wants(self, room: int, confidence: Callable[[int], float] | None = None) -> bool:
+        """Whether some of up to `room` more drafts add more tokens than their time would.
+
+        `confidence(n)` is that of the draft n places further on, if it is known in advance.
+        """
+        usual, rate = 1 - (self._failed + 0.2) / (self._judged + 2), self._tokens / self._time
+        gain, reach = -rate * self._costs.start * (not self._doubts), self._reach
+        for ahead in range(room):
+            reach *= self._chance(confidence(ahead)) if confidence else usual
+            if reach <= rate * self._costs.draft:
+                break
+            if (gain := gain + reach - rate * self._costs.draft) > 0:
+                return True
+        return False
 
     def add(self, confidence: float) -> None:
         self._reach *= self._chance(confidence)
@@ -46,7 +73,8 @@ class Length:
         self._failed = _MEMORY * self._failed + (accepted < len(self._doubts))
         self._doubt = _MEMORY * self._doubt + sum(judged)
         self._tokens = _MEMORY * self._tokens + accepted + 1
-        self._time = _MEMORY * self._time + 1 + self._cost * len(self._doubts)
+        spent = self._costs.start * bool(self._doubts) + self._costs.draft * len(self._doubts)
+        self._time = _MEMORY * self._time + 1 + spent
         self._doubts, self._reach = [], 1.0
 
     def _chance(self, confidence: float) -> float:

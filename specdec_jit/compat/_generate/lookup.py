@@ -54,10 +54,13 @@ class Lookup:
         """With the root. A copy that runs into its own start repeats itself."""
         (place, matched), chain = index.match(), index.ids[-1:]
         source = index.ids[place : place + self._most]
-        for count in range(min(self._most, budget - 1) if matched else 0):
-            if not length.wants(confidence := 1 - 1 / (matched + count)):
-                break
-            length.add(confidence)
+        most = min(self._most, budget - 1) if matched else 0
+
+        def confidence(ahead: int) -> float:
+            return 1 - 1 / (matched + len(chain) - 1 + ahead)
+
+        while length.wants(most - (count := len(chain) - 1), confidence):
+            length.add(confidence(0))
             chain.append(source[count % len(source)])
         return chain
 

@@ -15,14 +15,11 @@ from .decoder import Decoder
 from .drafters import Drafter, ModelDrafter
 from .edits import Edits
 from .grammar import Grammar
-from .lengths import Length
+from .lengths import Costs, Length
 from .lookup import Lookup
 from .model import Model
 from .options import CACHE_NAMES, Options, attention_mask, check_config
 from .text import Text
-
-# What one more row adds to a pass of the target, as a share of that pass.
-_ROW_COST = {"cpu": 0.06, "cuda": 0.01}
 
 
 @dataclass(frozen=True)
@@ -106,20 +103,21 @@ class Loop:
 
     def _drafter_for(self, target: Architecture, last_position: int) -> Drafter:
         options, text = self._options, self._text
-        row_cost = _ROW_COST.get(text.ids.device.type, _ROW_COST["cuda"])
         drawing, lookup = options.drawing(self._config), options.lookup(self._config)
         if lookup or options.draft_model is None:
-            return Lookup(text, *lookup or (0, 1), [Length(row_cost) for _ in text.ids])
+            return Lookup(
+                text, *lookup or (0, 1), [Length(Costs.on(text.ids.device)) for _ in text.ids]
+            )
         draft = Architecture("draft_model", options.draft_model)
         check_tokenizers(target, draft)
         positions = getattr(draft.config, "max_position_embeddings", None) or last_position + 1
-        cost = draft.cost() / target.cost() + row_cost
+        costs = Costs.on(text.ids.device, draft.cost() / target.cost())
         return ModelDrafter(
             Model(options.draft_model, draft, text, min(last_position, positions - 1)),
             text,
             min(target.config.vocab_size, draft.config.vocab_size),
             drawing,
-            [Length(cost) for _ in text.ids] if options.drafts is None else None,
+            [Length(costs) for _ in text.ids] if options.drafts is None else None,
             self._grammars,
         )
 

@@ -21,6 +21,7 @@ _OTHER_MODES = (
     "assistant_ensemble_weight", "use_mtp", "speculation_type",
 )  # fmt: skip
 CACHE_NAMES = ("cache", "past_key_values")
+_MEDIA = "mm_encoder_outputs"
 _MOST_ADAPTIVE_DRAFTS = 20
 
 
@@ -85,6 +86,8 @@ def attention_mask(ids: torch.Tensor, model_kwargs: dict[str, Any], cached: int)
     """Return the prompt's mask, and refuse all else that would reach the model."""
     ours = {*_PREPARED, *CACHE_NAMES}
     given = {k: v for k, v in model_kwargs.items() if v is not None and k not in ours}
+    if not any(value is not None for value in given.get(_MEDIA, {}).values()):
+        given.pop(_MEDIA, None)  # a multimodal model gets this for plain text too
     mask = given.pop("attention_mask", torch.ones_like(ids))
     positions = given.pop("position_ids", usual := mask.cumsum(1) - 1)
     refuse(**dict.fromkeys(given, True))
