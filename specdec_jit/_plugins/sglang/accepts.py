@@ -5,9 +5,8 @@ from itertools import product
 from typing import Any
 
 import torch
-from sglang.srt.environ import envs
 from sglang.srt.layers.dp_attention import is_dp_attention_enabled
-from sglang.srt.runtime_context import get_parallel, get_spec
+from sglang.srt.runtime_context import get_exec, get_parallel, get_spec
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from ..._ops.history import TokenHistory, table_of
@@ -72,11 +71,11 @@ class Plugin:
 
     def _run_stages(self, stock: Stock, step: Any, logits: torch.Tensor, **given: Any) -> Any:
         info = step.batch.sampling_info
-        # Greedy blocks, other plugins' algorithms and the fused runtimes have accepts of their own.
+        # Greedy blocks, other plugins' algorithms and megakernels have accepts of their own.
         reaches_a_hook = (
             not (step.rows.is_block and info.facts.all_greedy)
             and isinstance(step.batch.spec_algorithm, SpeculativeAlgorithm)
-            and not envs.SGLANG_ENABLE_NV_MEGA_RUNTIME_OPTIMIZATION.get()
+            and not get_exec().kernel.enable_nvidia_megakernel
         )
         if not (self._serves(info) and reaches_a_hook and can_wait(step)):
             return stock(step, logits, **given)

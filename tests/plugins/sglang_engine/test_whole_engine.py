@@ -61,6 +61,7 @@ def engine(request, tmp_path_factory):
     for model in ("target", "draft"):
         write_tokenizer(folder / model, SIZE)
     started = Sglang(options, folder, plants=True)
+    started.name = request.param
     started.tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "target")
     yield started
     assert started.ask("faults") == [0, 0]
@@ -69,7 +70,9 @@ def engine(request, tmp_path_factory):
 
 def generate(engine, variant, prompts, settings, tokens):
     engine.watch(variant, 0, False)
-    return [output["output_ids"] for output in engine.generate(prompts, settings, tokens)]
+    outputs = engine.generate(prompts, settings, tokens)
+    engine.logprobs = outputs[0]["meta_info"].get("output_top_logprobs")
+    return [output["output_ids"] for output in outputs]
 
 
 @pytest.mark.parametrize(
@@ -80,6 +83,7 @@ def generate(engine, variant, prompts, settings, tokens):
         {"min_new_tokens": 9, "stop_token_ids": list(range(0, SIZE, 64)), "ignore_eos": False},
         {"logit_bias": {"7": 15.0}, "frequency_penalty": 1.0},
         {"regex": "[a-f]{40}"},
+        {"logprobs": 2, "presence_penalty": 0.5},
     ],
     ids=lambda extras: next(iter(extras), "plain"),
 )
@@ -87,8 +91,11 @@ def test_greedy_text_equals_stock(engine, extras):
     """The model's own sums depend on the batch, so each request runs beside one neighbour."""
     for prompt in made_up.prompts(3, 20):
         settings = [{"temperature": 0.0} | extras, {"temperature": 0.0}]
-        texts = [generate(engine, v, [prompt] * 2, settings, 24) for v in engine.variants]
-        assert texts[0] == texts[1] and len(texts[0][0]) >= 9
+        stock, ours = (
+            (generate(engine, variant, [prompt] * 2, settings, 24), engine.logprobs)
+            for variant in engine.variants
+        )
+        assert ours == stock and len(ours[0][0]) >= 9 and bool(ours[1]) == ("logprobs" in extras)
 
 
 def test_sampled_requests_keep_their_grammar(engine):
@@ -112,3 +119,13 @@ def test_sampled_text_is_distributed_like_stock(engine):
 
     ours = counts("plugin", 1.5)
     assert p_value(ours, counts("stock", 1.5)) > 1e-4 > p_value(ours, counts("stock", 0.7))
+
+
+def test_a_seed_repeats_its_text(engine):
+    if engine.name not in ("chain", "tree", "block_rule"):
+        pytest.skip("DFlash and DSpark take no seeds, and the others share EAGLE's accept")
+    first, again, other = (
+        generate(engine, "plugin", made_up.prompts(1, 8), [{"sampling_seed": seed}], 40)
+        for seed in (5, 5, 6)
+    )
+    assert first == again != other
