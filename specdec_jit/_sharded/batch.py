@@ -87,7 +87,7 @@ class Batch:
         if not isinstance(q, torch.Tensor) or is_dtensor(q):
             return is_dtensor(q)
         is_as_wide = q.shape[-1:] == self._shard.rows.shape[-1:]
-        return is_as_wide and self._shard.ranks > 1 and options.get("draft_vocabulary") is None
+        return is_as_wide and options.get("draft_vocabulary") is None
 
     def _needs_only_best_tokens(self) -> bool:
         def is_off(value: Any, off: Any) -> bool:

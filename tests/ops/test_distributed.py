@@ -10,7 +10,7 @@ def run_ranks(folder, backend, device, ranks):
     run_python(ROOT / "tests/support/ranks.py", folder, backend, device, ranks, **loopback)
 
 
-@pytest.mark.parametrize("ranks", [2, 3, 8])
+@pytest.mark.parametrize("ranks", [1, 2, 3, 8])
 def test_every_rank_gets_the_unsharded_result(device, ranks, tmp_path):
     run_ranks(tmp_path, "gloo", device.type, ranks)
 

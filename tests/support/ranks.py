@@ -123,7 +123,7 @@ def check_traffic(device):
         for more, count, most in (
             ({"temperature": 0}, 1, 16 * 4 * batch * ranks),
             ({"top_k": 5}, 2, share),
-            ({"draft_logits": sliced(q)}, 2 + (ranks > 1), share),
+            ({"draft_logits": sliced(q)}, 3, share),
         ):
             with collectives() as received:
                 distributed.verify_chain(sliced(rows), **made, **more)

@@ -28,7 +28,7 @@ class Costs(NamedTuple):
         A CPU multiplies by one row as fast as it reads the weights, and by several far more slowly.
         """
         start, row = (0.8, 0.06) if device.type == "cpu" else (0.0, 0.01)
-        # A drafter that seems no cheaper than its target is so in a way that its size does not show.
+        # A drafter as large as its target must be cheaper in a way that its size does not show.
         return cls(start, row + (drafter if drafter < 1 else 0.4))
 
 

@@ -88,11 +88,11 @@ def generate(engine, variant, prompts, settings, tokens):
     ids=lambda extras: next(iter(extras), "plain"),
 )
 def test_greedy_text_equals_stock(engine, extras):
-    """The model's own sums depend on the batch, so each request runs beside one neighbour."""
+    """The model's rounding depends on when a neighbour joins, so exact logprobs need none."""
+    settings = [{"temperature": 0.0} | extras, *[{"temperature": 0.0}] * ("logprobs" not in extras)]
     for prompt in made_up.prompts(3, 20):
-        settings = [{"temperature": 0.0} | extras, {"temperature": 0.0}]
         stock, ours = (
-            (generate(engine, variant, [prompt] * 2, settings, 24), engine.logprobs)
+            (generate(engine, variant, [prompt] * len(settings), settings, 24), engine.logprobs)
             for variant in engine.variants
         )
         assert ours == stock and len(ours[0][0]) >= 9 and bool(ours[1]) == ("logprobs" in extras)
