@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from . import made_up
 from .engines import VARIANTS
 from .stopwatch import Stopwatch
@@ -63,6 +65,9 @@ class _Probe:
         is_eagle = scheduler.spec_algorithm.is_eagle()
         draft = scheduler.draft_worker.draft_worker.draft_runner.model if is_eagle else None
         made_up.plant_weights(scheduler.tp_worker.model_runner.model, draft)
+
+    def reseed(self, _: Any) -> None:
+        torch.manual_seed(0)
 
     def watch(self, _: Any, variant: str, requests: int, profiles: bool) -> None:
         from specdec_jit._plugins.sglang.hooks import register

@@ -25,6 +25,7 @@ ENGINES = {
         "speculative_use_rejection_sampling": True,
         "speculative_use_block_verification": True,
     },
+    "seeded": {"enable_deterministic_inference": True},
     "standalone": {"speculative_algorithm": "STANDALONE"},
     "ngram": OWN_SHAPE | {"speculative_algorithm": "NGRAM", "speculative_draft_model_path": None},
     "dflash": OWN_SHAPE | {"speculative_algorithm": "DFLASH"},
@@ -69,6 +70,8 @@ def engine(request, tmp_path_factory):
 
 
 def generate(engine, variant, prompts, settings, tokens):
+    """Under rejection sampling, SGLang draws even a greedy request's first draft."""
+    engine.ask("reseed")
     engine.watch(variant, 0, False)
     outputs = engine.generate(prompts, settings, tokens)
     engine.logprobs = outputs[0]["meta_info"].get("output_top_logprobs")
@@ -108,7 +111,8 @@ def test_sampled_text_is_distributed_like_stock(engine):
     """The first token comes from the prefill, and the next two from verification."""
 
     def counts(variant, temperature):
-        settings = [{"temperature": temperature, "top_k": 3, "top_p": 0.97}] * 800
+        filters = {"temperature": temperature, "top_k": 3, "top_p": 0.97}
+        settings = [filters | {"sampling_seed": seed} for seed in range(800)]
         texts = generate(engine, variant, made_up.prompts(1, 8) * 800, settings, 3)
         return Counter(map(tuple, texts))
 
@@ -122,8 +126,8 @@ def test_sampled_text_is_distributed_like_stock(engine):
 
 
 def test_a_seed_repeats_its_text(engine):
-    if engine.name not in ("chain", "tree", "block_rule"):
-        pytest.skip("DFlash and DSpark take no seeds, and the others share EAGLE's accept")
+    if engine.name != "seeded":
+        pytest.skip("when it speculates, SGLang takes seeds only in its deterministic mode")
     first, again, other = (
         generate(engine, "plugin", made_up.prompts(1, 8), [{"sampling_seed": seed}], 40)
         for seed in (5, 5, 6)
