@@ -248,7 +248,9 @@ def test_xgrammars_processor(device, tokenizer, own, more, monkeypatch):
 
     def given():
         processors = [xgrammar.contrib.hf.LogitsProcessor(grammars)]
-        processors += [hf.NoRepeatNGramLogitsProcessor(6)] * more.get("is_first", False)
+        processors += [hf.SequenceBiasLogitsProcessor([[[64, 64], -9.0]])] * more.get(
+            "is_first", False
+        )
         penalty = more.get("repetition_penalty")
         return inputs(logits_processor=processors, eos_token_id=256, repetition_penalty=penalty)
 
