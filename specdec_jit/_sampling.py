@@ -16,7 +16,7 @@ from ._seeds import Floats, Ints, as_int64
 
 # In the order of `Convention` in rules/settings.h.
 CONVENTIONS = ("transformers", "vllm", "sglang")
-_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}  # off
+PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}  # off
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +78,7 @@ class Sampling:
         values["convention"] = choice("convention", self.convention, CONVENTIONS)
         values["history"] = table_of(self.history)
         # Under torch.compile a float may travel as a tensor, which would count as a penalty in use.
-        for name, off in _PENALTIES.items() if self.history is None else ():
+        for name, off in PENALTIES.items() if self.history is None else ():
             if isinstance(values[name], float) and values[name] == off:
                 values[name] = None
         object.__setattr__(self, "_binding", _Binding(Settings(**values)))

@@ -12,7 +12,7 @@ from .._gate import expect_tensor, number
 from .._launch import launch
 from .._ops.verify import Tree, run_verification
 from .._result import VerifyResult
-from .._sampling import Settings, settings_of, unbound
+from .._sampling import PENALTIES, Settings, settings_of, unbound
 from .._seeds import is_greedy, seed_unless_given
 from .._sparse import SparseProbs
 from .shard import Shard, is_dtensor
@@ -21,13 +21,7 @@ _NODE_BYTES = 56  # of a `Node` in rules/tree.h
 _LISTS = ("stop_tokens", "bias_ids", "bias_values")  # with one dimension, one list serves all
 
 # The settings that can change a greedy request's token, and their values when they are off.
-_EDITS = {
-    "min_tokens": 0,
-    "repetition_penalty": 1,
-    "presence_penalty": 0,
-    "frequency_penalty": 0,
-    "bias_ids": None,
-}
+_EDITS = {**PENALTIES, "min_tokens": 0, "bias_ids": None}
 
 
 @functools.cache

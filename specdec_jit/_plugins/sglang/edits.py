@@ -48,11 +48,13 @@ def postpone(step: Any, logits: torch.Tensor, grammar_mask: Any) -> Edits:
     tables = penalties and penalties.pool.live_tables()
     # SGLang's biases touch few logits, but have to come after its penalties. A mask can come last.
     if tables and (bias is not None or tables.stop_token_ids.shape[1] > _MOST_STOPS):
-        penalties = penalties.apply_verify(logits, rows)
+        penalties.apply_verify(logits, rows)
+        penalties = None
     if bias is not None:
         bias.apply(logits, rows.width)
     if grammar_mask is not None and not _is_bitmask(grammar_mask.vocab_mask, logits):
-        grammar_mask = grammar_mask.apply(logits)
+        grammar_mask.apply(logits)
+        grammar_mask = None
     return Edits(penalties, grammar_mask, rows)
 
 

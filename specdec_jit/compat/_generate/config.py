@@ -60,6 +60,7 @@ def process(
         for depth, level in enumerate(drafts.shape.levels[:budget]):
             for place, node in enumerate(level):
                 groups[end + depth, place].append((row, node))
+    masks = {id(own): own.bitmask(drafts) for own in processors if isinstance(own, Grammar)}
     for (length, _), members in groups.items():
         ids, scores = text.ids[:, :length].clone(), torch.zeros_like(logits[:, 0])
         for row, node in members:
@@ -68,9 +69,7 @@ def process(
         scores[rows] = logits[rows, nodes]
         for processor in processors:
             if isinstance(processor, Grammar):
-                scores[rows] = processor.masked(
-                    scores[rows], processor.bitmask(drafts)[rows, nodes]
-                )
+                scores[rows] = processor.masked(scores[rows], masks[id(processor)][rows, nodes])
             else:
                 scores = hf.LogitsProcessorList([processor])(ids, scores)
         logits[rows, nodes] = scores[rows]

@@ -1,4 +1,4 @@
-"""The two sources of drafts: a draft model, and the text itself."""
+"""What a drafter has to do, and the one that runs a draft model. `lookup` has the other."""
 
 import itertools
 import operator
