@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Prebuild every kernel, with or without a GPU: `aot_build.py --arch 80 90 100 120`.
+"""Prebuild the kernels, with or without a GPU: `aot_build.py --arch 90 --for vllm`.
 
 The same as `python -m specdec_jit build`, for the checkout that this script is in.
 """

@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -17,10 +18,11 @@ from ._jit.cache import Cache, Entry
 from ._jit.errors import BuildError
 from ._jit.ffi import tvm_ffi
 from ._jit.loader import Prebuilder
-from ._jit.spec import CPU, Target, digest_of, read_sources
+from ._jit.spec import CPU, Target, digest_of, ffi_version_for, read_sources
 from ._jit.toolchain import find_cxx, find_nvcc
 from ._kernels import target_of
 from ._modules import SOURCES, artifacts_for
+from ._selection import DTYPES, ENGINES, artifacts_in
 
 
 def _gpus() -> list[torch.device]:
@@ -49,23 +51,31 @@ def _info(cache: Cache) -> None:
 
 def _state_of(entry: Entry, sources: dict[str, bytes]) -> str:
     if target := Target.named(entry.target):
-        named = (artifact for artifact in artifacts_for(target) if artifact.name == entry.module)
-        if any(digest_of(artifact, target, sources) == entry.source for artifact in named):
+        for artifact in (own for own in artifacts_for(target) if own.name == entry.module):
+            if digest_of(artifact, target, sources) != entry.source:
+                break
+            if entry.ffi != ffi_version_for(artifact):
+                return f"for tvm-ffi {entry.ffi}, and not {tvm_ffi.__version__}"
             return "ready" if entry.is_whole() else "damaged"
     return "for another version"
 
 
-def _build(cache: Cache, archs: Sequence[int] | None, jobs: int) -> None:
-    gpus = [Target(arch) for arch in archs] if archs else [target_of(gpu) for gpu in _gpus()]
+def _build(cache: Cache, args: argparse.Namespace) -> None:
+    gpus = list(map(Target, args.arch)) if args.arch else list(map(target_of, _gpus()))
     if not gpus:
         print("No GPU here and no --arch: building for the CPU alone.")
-    builders = {target: Prebuilder(SOURCES, target, cache) for target in [CPU, *gpus]}
+    targets, wanted = [CPU, *gpus], artifacts_for
+    if args.engine:
+        targets = gpus or [CPU]
+        dtypes, size = args.dtype or ["bfloat16"], args.vocabulary_size or 0
+        wanted = partial(artifacts_in, args.engine, dtypes=dtypes, size=size)
+    builders = {target: Prebuilder(SOURCES, target, cache) for target in targets}
     start = time.monotonic()
-    with ThreadPoolExecutor(jobs) as pool:
+    with ThreadPoolExecutor(max(args.jobs, 1)) as pool:
         builds = {
             pool.submit(builder.build, artifact): f"{artifact.name} for {target}"
             for target, builder in builders.items()
-            for artifact in artifacts_for(target)
+            for artifact in wanted(target)
         }
         try:
             for done, build in enumerate(as_completed(builds), 1):
@@ -81,12 +91,21 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m specdec_jit", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     info = commands.add_parser("info", help="show the toolchain, the GPUs and the cache")
-    build = commands.add_parser("build", help="compile every kernel ahead of time")
+    build = commands.add_parser("build", help="compile the kernels ahead of time")
     clean = commands.add_parser("clean", help="delete the compiled kernels")
     for command in (info, build, clean):
         command.add_argument("--cache-dir", type=Path, help=f"overrides {settings.CACHE_DIR}")
     build.add_argument(
         "--arch", type=int, nargs="+", help="for example 80 90 100 120 (default: the GPUs present)"
+    )
+    build.add_argument(
+        "--for", dest="engine", choices=ENGINES, help="only what this engine's plugin can call"
+    )
+    build.add_argument(
+        "--dtype", nargs="+", choices=DTYPES, help="with --for, the model's (default: bfloat16)"
+    )
+    build.add_argument(
+        "--vocabulary-size", type=int, help="with --for, the model's, if it is no multiple of 8"
     )
     build.add_argument(
         "--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="compilers to run at once"
@@ -95,13 +114,16 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if args.command == "build" and not args.engine and (args.dtype or args.vocabulary_size):
+        parser.error("--dtype and --vocabulary-size need --for")
     try:
         cache = Cache(args.cache_dir or settings.cache_dir())
         if args.command == "info":
             _info(cache)
         elif args.command == "build":
-            _build(cache, args.arch, max(args.jobs, 1))
+            _build(cache, args)
         else:
             print(f"Removed {cache.clean()} entries from {cache.root}")
     except (BuildError, OSError) as error:

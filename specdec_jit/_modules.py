@@ -65,23 +65,25 @@ class Variants:
             words = ["logprobs"]
         return Cubin("_".join([self.module, *words, packing.name]).lower(), self.unit, number)
 
+    def variant(self, features: Feature, packing: Packing) -> Cubin:
+        return self.cubin(features * _PACKINGS + packing)
+
     def general(self, number: int = 0) -> Cubin:
         """The one that can serve in place of this variant."""
         describes = Feature.LOGPROBS in Feature(number // _PACKINGS)
         features = number // _PACKINGS if describes else self.general_features
-        return self.cubin(features * _PACKINGS + Packing.ANY_ROW)
+        return self.variant(Feature(features), Packing.ANY_ROW)
 
     def generals(self) -> list[Cubin]:
         return list(dict.fromkeys(self.general(cubin.variant) for cubin in self.tuned()))
 
     def tuned(self) -> list[Cubin]:
-        numbers = (int(f) * _PACKINGS + p for f in self.tuned_features for p in Packing)
-        return list(map(self.cubin, numbers))
+        return [self.variant(own, packing) for own in self.tuned_features for packing in Packing]
 
 
 def _module(name: str, folder: str, backends: str | None = None) -> Module:
     bind, backends = f"{folder}/bind.cc", backends or folder
-    return Module(name, (bind, f"{backends}/cpu.cc"), (bind, f"{backends}/cuda.cu"))
+    return Module(name, (bind, f"{backends}/cpu.cc"), (bind, f"{backends}/cuda.cu"), "set_threads")
 
 
 MODULES = {
@@ -109,7 +111,7 @@ _FIXED_TREES = Feature.FIXED_DRAFTS | Feature.TREES
 _SAMPLED_TREES = Feature.SAMPLED_DRAFTS | Feature.TREES
 _SPARSE_TREES = Feature.SPARSE_DRAFTS | Feature.TREES
 _ALL_OPTIONS = Feature.FILTERS | Feature.EVERY_RULE
-_EXACT_CHAINS = (
+EXACT_CHAINS = (
     *(
         drafts | filters
         for drafts in (
@@ -122,25 +124,25 @@ _EXACT_CHAINS = (
     ),
     _SPARSE_CHAINS | Feature.BLOCK_RULE | Feature.FILTERS,
 )
+MATCHED_TREES = _FIXED_TREES, _FIXED_TREES | Feature.FILTERS
 _OTHERS = (
-    _FIXED_TREES,
-    _FIXED_TREES | Feature.FILTERS,
+    *MATCHED_TREES,
     *(own | _ALL_OPTIONS for own in (_FIXED_CHAINS, _FIXED_TREES, _SAMPLED_TREES, _SPARSE_TREES)),
 )
 _ANY_CHAIN = _FIXED_CHAINS | _SAMPLED_CHAINS | _SPARSE_CHAINS | _ALL_OPTIONS | Feature.EDITS
 _ANYTHING = _ANY_CHAIN | Feature.TREES
-_EDITED_CHAINS = (f | Feature.EDITS for f in _EXACT_CHAINS if Feature.FILTERS in f)
+EDITED_CHAINS = tuple(f | Feature.EDITS for f in EXACT_CHAINS if Feature.FILTERS in f)
 _LOGPROBS = _FIXED_CHAINS | Feature.TREES | _ALL_OPTIONS | Feature.EDITS | Feature.LOGPROBS
-_SERVING = (*_EXACT_CHAINS, *_EDITED_CHAINS, _LOGPROBS)
-_PROPOSALS = Feature.PROPOSES | Feature.FILTERS, Feature.PROPOSES | Feature.FILTERS | Feature.EDITS
+SERVING = (*EXACT_CHAINS, *EDITED_CHAINS, _LOGPROBS)
+PROPOSALS = Feature.PROPOSES | Feature.FILTERS, Feature.PROPOSES | Feature.FILTERS | Feature.EDITS
 
 VARIANTS = {
     variants.module: variants
     for variants in (
-        Variants("verify", "ops/verify/kernel.cu", _ANYTHING, (*_SERVING, *_OTHERS, _ANYTHING)),
+        Variants("verify", "ops/verify/kernel.cu", _ANYTHING, (*SERVING, *_OTHERS, _ANYTHING)),
         Variants("draft", "ops/verify/kernel.cu", Feature.CHILDREN, (Feature.CHILDREN,)),
-        Variants("propose", "ops/propose/kernel.cu", _PROPOSALS[-1], _PROPOSALS),
-        Variants("vllm", "engines/vllm/kernel.cu", _ANY_CHAIN, _SERVING),
+        Variants("propose", "ops/propose/kernel.cu", PROPOSALS[-1], PROPOSALS),
+        Variants("vllm", "engines/vllm/kernel.cu", _ANY_CHAIN, SERVING),
     )
 }
 

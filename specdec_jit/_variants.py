@@ -63,8 +63,8 @@ class Supplier:
             general.result()
 
     def supply(self, exports: Any, number: int) -> None:
-        """Give the module a kernel for the calls that need this variant."""
-        cubin = self._variants.cubin(number)
+        """Give the module a kernel for the calls that need this variant. 0 is the general one."""
+        cubin = self._variants.cubin(number) if number else self._variants.general()
         general = self._general(self._variants.general(number))
         if cubin in self._generals:
             tuned: bytes | None = general.result()

@@ -1,8 +1,9 @@
 """The folder of compiled libraries and cubins.
 
 An entry is one file, `<module>-<target>-<source hash>-<compiler hash>-<content hash>.so` or
-`.cubin`. One rename publishes it together with its checksum, so readers need no lock, and nothing
-depends on file times or on where the folder is.
+`.cubin`. A library also has `+ffi<version of tvm-ffi>` after its source hash. One rename publishes
+an entry together with its checksum, so readers need no lock, and nothing depends on file times or
+on where the folder is.
 """
 
 import fcntl
@@ -21,9 +22,14 @@ from .spec import digest
 log = logging.getLogger("specdec_jit")
 
 _HASH = "([0-9a-f]{16})"
-_STEM = rf"(\w+)-(cpu|sm_\d+)-{_HASH}"
+_STEM = rf"(\w+)-(cpu|sm_\d+)-{_HASH}(?:\+ffi([\w.]+))?"
 _ENTRY = re.compile(rf"{_STEM}-{_HASH}-{_HASH}\.(?:so|cubin)")
 _LEFTOVER = re.compile(rf"{_STEM}(\.lock|-[0-9a-f]{{32}}\.part)")
+
+
+def stem_of(module: str, target: object, source: str, ffi: str | None) -> str:
+    """What the entries of all compilers have in common."""
+    return f"{module}-{target}-{source}" + (f"+ffi{ffi}" if ffi else "")
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Entry:
     module: str
     target: str
     source: str
+    ffi: str | None
     compiler: str
     content: str
 
@@ -57,11 +64,11 @@ class Cache:
         matches = filter(None, map(_ENTRY.fullmatch, self._names()))
         return [Entry(self.root / match[0], *match.groups()) for match in matches]
 
-    def find(self, stem: str, compiler: str | None) -> Path | None:
-        """Find an intact entry `<module>-<target>-<source hash>`, by that compiler or by any."""
+    def find(self, stem: str, compiler: str | None) -> Iterator[Path]:
+        """Find the intact entries with this stem, by that compiler or by any."""
         prefix = f"{stem}-{compiler or ''}"
         fitting = (entry for entry in self.entries() if entry.path.name.startswith(prefix))
-        return next((entry.path for entry in fitting if entry.is_whole()), None)
+        return (entry.path for entry in fitting if entry.is_whole())
 
     def find_unreadable(self, stem: str) -> Path | None:
         """Find what this user is not permitted to read: such an entry, or the whole folder."""

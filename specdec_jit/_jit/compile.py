@@ -22,7 +22,9 @@ _TRIAL = """
 import ctypes, sys
 ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL)
 print("loading", flush=True)
-ctypes.CDLL(sys.argv[2])
+library = ctypes.CDLL(sys.argv[2])
+if sys.argv[3]:
+    getattr(library, "__tvm_ffi_" + sys.argv[3])
 """
 
 
@@ -47,7 +49,9 @@ def _compile_cubin(cubin: Cubin, target: Target, toolchain: Toolchain, work: Pat
     _run([command], toolchain, work)
     report = (work / f"{_CUBIN}.log").read_text(errors="replace")
     log.debug("specdec_jit: compiled %s for %s\n%s", cubin.name, target, report)
-    return (work / _CUBIN).read_bytes()
+    if not (content := (work / _CUBIN).read_bytes()).startswith(b"\x7fELF"):
+        raise BuildError(f"what nvcc has written is no cubin\ncompilers: {toolchain}")
+    return content
 
 
 def _compile_module(module: Module, target: Target, toolchain: Toolchain, work: Path) -> bytes:
@@ -63,7 +67,7 @@ def _compile_module(module: Module, target: Target, toolchain: Toolchain, work: 
     # The wheels keep cudart in lib, where nvcc does not look. tvm-ffi's symbols are already global.
     linker = [*nvcc, "-Ltoolkit/lib", _for_host(flags, work / "link")] if nvcc else [*cxx, *flags]
     _run([[*linker, "-shared", *(f"{u}.o" for u in units), "-o", _LIBRARY]], toolchain, work)
-    _try_loading(work / _LIBRARY, toolchain)
+    _try_loading(work / _LIBRARY, module.witness or "", toolchain)
     return (work / _LIBRARY).read_bytes()
 
 
@@ -112,7 +116,7 @@ def _run(commands: list[list[str]], toolchain: Toolchain, work: Path) -> None:
             )
 
 
-def _try_loading(library: Path, toolchain: Toolchain) -> None:
+def _try_loading(library: Path, witness: str, toolchain: Toolchain) -> None:
     """Load it in another process, because a library can end the one that it does not suit.
 
     That cannot be done from a folder mounted noexec, or inside a program that embeds Python.
@@ -120,7 +124,8 @@ def _try_loading(library: Path, toolchain: Toolchain) -> None:
     is_python = os.path.basename(sys.executable or "").startswith("python")
     if not is_python or os.statvfs(library).f_flag & os.ST_NOEXEC:
         return
-    command = [sys.executable, "-S", "-c", _TRIAL, tvm_ffi.libinfo.find_libtvm_ffi(), str(library)]
+    libraries = tvm_ffi.libinfo.find_libtvm_ffi(), str(library)
+    command = [sys.executable, "-S", "-c", _TRIAL, *libraries, witness]
     output_file = library.with_suffix(".trial")
     with output_file.open("wb") as stream:
         code = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream)

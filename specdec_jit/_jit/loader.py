@@ -1,15 +1,17 @@
 """From the description of a module or a cubin to the thing itself: from the cache, or compiled."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from . import settings
-from .cache import Cache, log
+from .cache import Cache, log, stem_of
 from .compile import compile_artifact
 from .errors import BuildError
 from .ffi import tvm_ffi
-from .spec import Artifact, Cubin, Target, digest_of, read_sources
+from .spec import Artifact, Cubin, Target, digest_of, ffi_version_for, read_sources
 from .toolchain import Toolchain
 
 
@@ -23,17 +25,48 @@ class _Job:
     def __str__(self) -> str:
         return f"{self.artifact.name} for {self.target}"
 
-    def _stem(self, target: Target) -> str:
-        return f"{self.artifact.name}-{target}-{digest_of(self.artifact, target, self.sources)}"
+    def _stem(self, target: Target, ffi: str | None = None) -> str:
+        source = digest_of(self.artifact, target, self.sources)
+        return stem_of(self.artifact.name, target, source, ffi or ffi_version_for(self.artifact))
 
-    def find(self, compiler: str | None) -> Path | None:
-        found = (self.cache.find(self._stem(t), compiler) for t in self.target.served_by())
-        return next(filter(None, found), None)
+    def _entries(self, compiler: str | None, ffi: str | None = None) -> Iterator[Path]:
+        for target in self.target.served_by():
+            yield from self.cache.find(self._stem(target, ffi), compiler)
+
+    def open_cached(self, compiler: str | None) -> Any | None:
+        """Open an entry by that compiler or by any."""
+        opened = (self.open(path) for path in self._entries(compiler))
+        return next((own for own in opened if own is not None), None)
+
+    def open(self, path: Path) -> Any | None:
+        """A library that lacks its exports is deleted, so that it can be built again."""
+        try:
+            if isinstance(self.artifact, Cubin):
+                return path.read_bytes()
+            library = tvm_ffi.load_module(str(path))
+        except (OSError, RuntimeError) as error:
+            raise BuildError(
+                f"could not load {path}: {error}. It may have been built on a newer system, or lie "
+                f"on a file system mounted noexec; set {settings.CACHE_DIR} to another folder."
+            ) from None
+        if not self.artifact.witness or library.implements_function(self.artifact.witness):
+            return library
+        log.warning("specdec_jit: discarding %s, which was linked without its exports", path)
+        with suppress(OSError):
+            path.unlink()
+        return None
 
     def absence(self) -> str:
         found = (self.cache.find_unreadable(self._stem(t)) for t in self.target.served_by())
         if path := next(filter(None, found), None):
             return f"{self} cannot be loaded, as this user has no permission to read {path}"
+        own = ffi_version_for(self.artifact)
+        for ffi in {entry.ffi for entry in self.cache.entries()} - {own, None} if own else ():
+            if any(self._entries(None, ffi)):
+                return (
+                    f"{self} in {self.cache.root} was built with tvm-ffi {ffi}, but this "
+                    f"environment has tvm-ffi {own}"
+                )
         return f"{self} is not in {self.cache.root}"
 
     def compile(self, toolchain: Toolchain) -> bytes:
@@ -60,12 +93,12 @@ class Prebuilder:
     def build(self, artifact: Artifact) -> Path:
         cache, toolchain = self._cache, self._toolchain
         job = _Job(artifact, self._sources, self._target, cache)
-        if found := cache.find(job.stem, toolchain.digest()):
+        if found := next(cache.find(job.stem, toolchain.digest()), None):
             return found
         if not cache.is_writable():
             raise BuildError(f"cannot write to {cache.root}; choose another {settings.CACHE_DIR}")
         with cache.lock(job.stem):
-            found = cache.find(job.stem, toolchain.digest())
+            found = next(cache.find(job.stem, toolchain.digest()), None)
             return found or job.publish(job.compile(toolchain), toolchain, cache)
 
 
@@ -93,10 +126,10 @@ class Loader:
     def load_if_cached(self, artifact: Artifact) -> Any | None:
         """Never run a compiler, or wait for one."""
         job, toolchain = self._job(artifact, self._target), self._toolchain
-        found = toolchain and job.find(toolchain.digest())
-        if not found and not (toolchain and self._cache.is_writable()):
-            found = job.find(None)
-        return _open(found) if found else None
+        cached = job.open_cached(toolchain.digest()) if toolchain else None
+        if cached is None and not (toolchain and self._cache.is_writable()):
+            return job.open_cached(None)
+        return cached
 
     def load(self, artifact: Artifact) -> Any:
         """Compile it first if the cache lacks it."""
@@ -108,10 +141,10 @@ class Loader:
         try:
             return _build_and_open(self._job(artifact, toolchain.best_for(self._target)), toolchain)
         except BuildError as error:
-            if not (found := job.find(None)):
+            if (cached := job.open_cached(None)) is None:
                 raise BuildError(f"{job.absence()}, and {error}") from None
-            log.warning("specdec_jit: using %s, which another compiler built: %s", found, error)
-        return _open(found)
+            log.warning("specdec_jit: using the %s that another compiler built: %s", job, error)
+        return cached
 
     def _job(self, artifact: Artifact, target: Target) -> _Job:
         return _Job(artifact, self._sources, target, self._cache)
@@ -120,12 +153,12 @@ class Loader:
 def _build_and_open(job: _Job, toolchain: Toolchain) -> Any:
     cache = job.cache
     with cache.lock(job.stem):
-        if found := job.find(toolchain.digest()):
-            return _open(found)
+        if (cached := job.open_cached(toolchain.digest())) is not None:
+            return cached
         log.warning("specdec_jit: compiling %s into %s", job, cache.root)
         content = job.compile(toolchain)
         try:
-            return _open(job.publish(content, toolchain, cache))
+            return _publish_and_open(job, content, toolchain, cache)
         except OSError as error:
             log.warning(
                 "specdec_jit: could not store %s in %s (%s), so the next process will compile it "
@@ -133,14 +166,10 @@ def _build_and_open(job: _Job, toolchain: Toolchain) -> Any:
                 *(job, cache.root, error.strerror, settings.CACHE_DIR),
             )
     with tempfile.TemporaryDirectory(prefix="specdec_jit-") as private:
-        return _open(job.publish(content, toolchain, Cache(Path(private))))
+        return _publish_and_open(job, content, toolchain, Cache(Path(private)))
 
 
-def _open(path: Path) -> Any:
-    try:
-        return path.read_bytes() if path.suffix == Cubin.suffix else tvm_ffi.load_module(str(path))
-    except (OSError, RuntimeError) as error:
-        raise BuildError(
-            f"could not load {path}: {error}. It may have been built on a newer system, or lie on "
-            f"a file system mounted noexec; set {settings.CACHE_DIR} to another folder."
-        ) from None
+def _publish_and_open(job: _Job, content: bytes, toolchain: Toolchain, cache: Cache) -> Any:
+    if (opened := job.open(job.publish(content, toolchain, cache))) is None:
+        raise BuildError(f"{job} was linked without its exports\ncompilers: {toolchain}")
+    return opened

@@ -2,6 +2,7 @@
 
 import hashlib
 import platform
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,11 +79,15 @@ def read_sources(root: Path) -> dict[str, bytes]:
 
 @dataclass(frozen=True)
 class Module:
-    """One shared library. `cpu` and `cuda` list its translation units."""
+    """One shared library. `cpu` and `cuda` list its translation units.
+
+    A library that does not export the function `witness` has been linked wrongly.
+    """
 
     name: str
     cpu: tuple[str, ...]
     cuda: tuple[str, ...]
+    witness: str | None = None
     suffix = ".so"
 
     def units(self, target: Target) -> tuple[str, ...]:
@@ -108,8 +113,13 @@ class Cubin:
 Artifact = Module | Cubin
 
 
+def ffi_version_for(artifact: Artifact) -> str | None:
+    """A module is compiled against the installed tvm-ffi. A cubin does not depend on it."""
+    return re.sub(r"[^\w.]", "_", tvm_ffi.__version__) if isinstance(artifact, Module) else None
+
+
 def digest_of(artifact: Artifact, target: Target, sources: dict[str, bytes]) -> str:
-    """Hash all that decides what is built, except the compilers, which may be absent."""
+    """Hash all that decides what is built, except the versions of the compilers and of tvm-ffi."""
     flags = () if target.arch is None else target.nvcc_flags()
-    setup = tvm_ffi.__version__, platform.machine(), *flags, *artifact.recipe(target)
+    setup = platform.machine(), *flags, *artifact.recipe(target)
     return digest(*setup, *sources, *sources.values())

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import tvm_ffi
 
 import tiny
 from helpers import environment, run_python
@@ -125,7 +127,7 @@ def test_publishing_again_spares_users_of_the_old_file(project):
     running = tiny.load(project.sources)
     (entry,) = cache.Cache(project.cache).entries()
     inode = entry.path.stat().st_ino
-    stem = f"{entry.module}-{entry.target}-{entry.source}"
+    stem = cache.stem_of(entry.module, entry.target, entry.source, entry.ffi)
     cache.Cache(project.cache).publish(stem, entry.compiler, entry.path.read_bytes(), ".so")
     assert entry.path.stat().st_ino != inode
     assert running.answer() == 42
@@ -230,6 +232,38 @@ def test_another_compilers_entry_serves_when_ours_fails(project, caplog):
     assert project.compiler.compiles == 2 and "another compiler built" in caplog.text
 
 
+def test_a_library_without_its_exports_is_never_kept(project, monkeypatch):
+    hiding = project.sources.parent / "hide"
+    hiding.write_text("{ local: *; };")
+    wrapper = f'exec {project.compiler.real} "$@" -Wl,--version-script={hiding}'
+    with monkeypatch.context() as patch:
+        patch.setenv("CXX", str(tiny.script(hiding.with_name("g++"), wrapper)))
+        with pytest.raises(BuildError, match="answer"):
+            tiny.load(project.sources)
+    assert not cache.Cache(project.cache).entries() and tiny.answer(project.sources) == 42
+
+
+def test_a_cached_library_without_its_exports_is_built_again(project, caplog):
+    tiny.prebuild(project)
+    store, empty = cache.Cache(project.cache), project.sources.parent / "empty.so"
+    (entry,) = store.entries()
+    subprocess.run([project.compiler.real, "-shared", "-xc++", os.devnull, "-o", empty], check=True)
+    entry.path.unlink()
+    stem = cache.stem_of(entry.module, entry.target, entry.source, entry.ffi)
+    store.publish(stem, entry.compiler, empty.read_bytes(), ".so")
+    assert tiny.answer(project.sources) == 42 and "without its exports" in caplog.text
+    assert store.entries() == [entry]
+
+
+def test_a_folder_for_another_tvm_ffi_names_both_versions(project, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(tvm_ffi, "__version__", "0.0.7")
+        tiny.prebuild(project)
+    monkeypatch.setenv("SPECDEC_JIT_NO_COMPILE", "1")
+    with pytest.raises(BuildError, match=f"tvm-ffi 0.0.7, .* tvm-ffi {tvm_ffi.__version__}"):
+        tiny.load(project.sources)
+
+
 @pytest.mark.parametrize("locked", ["entry", "folder"])
 def test_what_may_not_be_read_is_named(project, monkeypatch, locked):
     entry = tiny.prebuild(project)
@@ -246,5 +280,5 @@ def test_what_may_not_be_read_is_named(project, monkeypatch, locked):
     monkeypatch.setattr(Path, "open", denying(Path.open))
     monkeypatch.setattr(os, "listdir", denying(os.listdir))
     monkeypatch.setenv("SPECDEC_JIT_NO_COMPILE", "1")
-    with pytest.raises(BuildError, match=f"no permission to read {path},"):
+    with pytest.raises(BuildError, match=re.escape(f"no permission to read {path},")):
         tiny.answer(project.sources)

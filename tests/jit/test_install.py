@@ -66,6 +66,12 @@ def test_the_command_line_reports_a_failure(tmp_path):
     )
 
 
+def test_building_for_an_engine_builds_only_its_modules(tmp_path):
+    options = ["--for", "sglang", "--cache-dir", tmp_path]
+    run_python(ROOT / "scripts/aot_build.py", *options, CUDA_VISIBLE_DEVICES="")
+    assert {path.name.split("-")[0] for path in tmp_path.glob("*.so")} == {"sglang", "verify"}
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(tmp_path, source):
     pytest.importorskip("hatchling")

@@ -1,5 +1,6 @@
 """Compiles the real kernels for real GPUs, which takes minutes and needs none."""
 
+import itertools
 import logging
 import os
 import re
@@ -9,13 +10,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from helpers import ROOT, run_python
+from helpers import run_python
 from jit.test_install import USE_EVERYTHING
 from specdec_jit import _cli, _kernels
 from specdec_jit._jit.cache import Cache
 from specdec_jit._jit.loader import Loader, Prebuilder
 from specdec_jit._jit.spec import CPU, Target
-from specdec_jit._modules import MODULES, SOURCES, VARIANTS, artifacts_for
+from specdec_jit._modules import MODULES, SOURCES, VARIANTS, Packing, artifacts_for
 
 pytestmark = pytest.mark.slow
 HOPPER = Target(90)
@@ -27,25 +28,38 @@ def spilled_bytes(messages):
     return {found[1]: int(found[2]) for found in map(report.search, messages) if found}
 
 
+def covering(target):
+    """Each set of features, and in turn each packing, since the two vary independently.
+
+    With SPECDEC_JIT_TEST_EVERY_VARIANT set, it is every variant instead.
+    """
+    if os.environ.get("SPECDEC_JIT_TEST_EVERY_VARIANT"):
+        return artifacts_for(target)
+    packings, chosen = itertools.cycle(Packing), list(MODULES.values())
+    for family in VARIANTS.values() if target.arch else ():
+        chosen += family.generals()
+        chosen += [family.variant(own, next(packings)) for own in family.tuned_features]
+    return list(dict.fromkeys(chosen))
+
+
 def test_a_prebuilt_folder(nvcc, tmp_path, caplog, monkeypatch):
     """It can be moved, it needs no compiler, and its tuned kernels for chains do not spill."""
     gpus = {HOPPER, *map(_kernels.target_of, _cli._gpus())}
     prebuilt = tmp_path / "prebuilt"
     options = ["--arch", *(str(gpu.arch) for gpu in gpus), "--cache-dir", str(prebuilt)]
+    monkeypatch.setattr(_cli, "artifacts_for", covering)
     with caplog.at_level(logging.DEBUG, "specdec_jit"):
         assert _cli.main(["build", *options]) == 0
     spills = spilled_bytes(caplog.messages)
-    tuned = [cubin.name for cubin in (*VARIANTS["verify"].tuned(), *VARIANTS["vllm"].tuned())]
-    chains = [name for name in tuned if "chains" in name and "every_rule" not in name]
-    assert len(chains) == 168 and {name: spills[name] for name in chains if spills[name]} == {}
+    chains = [name for name in spills if "chains" in name and "every_rule" not in name]
+    assert len(chains) >= 28 and {name: spills[name] for name in chains if spills[name]} == {}
 
-    count = sum(len(artifacts_for(target)) for target in (CPU, *gpus))
-    assert f"[{count}/{count}]" in run_python(ROOT / "scripts/aot_build.py", *options).stdout
+    count = sum(len(covering(target)) for target in (CPU, *gpus))
     moved = shutil.move(prebuilt, tmp_path / "moved")
     bare = {"SPECDEC_JIT_CACHE_DIR": moved, "PATH": tmp_path, "CXX": None, "CUDA_HOME": tmp_path}
-    assert "specdec_jit:" not in run_python("-c", USE_EVERYTHING, **bare).stderr
+    assert "compiling" not in run_python("-c", USE_EVERYTHING, **bare).stderr
     info = run_python("-m", "specdec_jit", "info", **bare).stdout
-    assert len(re.findall(r" (\d+) of \1 ready", info)) == len(gpus) + 1
+    assert sum(map(int, re.findall(r" (\d+) of \d+ ready", info))) == count
     assert "no C++ compiler" in info
 
     if not torch.cuda.is_available():

@@ -35,9 +35,11 @@ def variant_for(nvcc, monkeypatch, unload):
 
     # No GPU at hand has loaded this target's module, which would have its variants already.
     is_ampere = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 8
+    history = _kernels.library("history", torch.device("cpu"))
     monkeypatch.setattr(_kernels, "target_of", lambda device: Target(90 if is_ampere else 80))
     monkeypatch.setattr(_kernels, "Supplier", lambda *_: SimpleNamespace(supply=supply))
     unload()
+    _kernels.ready_exports["history", "start", -1] = history.exports.start  # which has no variants
     return ask
 
 

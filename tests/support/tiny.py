@@ -24,7 +24,7 @@ def write_sources(root, answer=42):
     return root
 
 
-MODULE = spec.Module("tiny", ("tiny.cc",), ("tiny.cc", "kernel.cu"))
+MODULE = spec.Module("tiny", ("tiny.cc",), ("tiny.cc", "kernel.cu"), witness="answer")
 
 
 def load(root, target=spec.CPU):
