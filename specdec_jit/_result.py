@@ -14,13 +14,13 @@ class Status(enum.IntFlag):
 
     OK = 0
     BAD_TARGET = 1
-    """The target row of the last token has a NaN, a +inf, or only -inf. That token is id 0."""
+    """A target row has a NaN, which is an impossible token, or no possible one, and gives id 0."""
     BAD_DRAFT = 2
     """A draft row or list is broken, or gives its own draft no probability. It is ignored."""
     BAD_TOKEN = 4
     """A draft id is neither -1 nor in the vocabulary. It counts as -1."""
     BAD_SETTING = 8
-    """A setting or bias is out of range, or the history is spoiled. It takes the plain argmax."""
+    """A setting or bias is out of range, or the history is spoiled. The other settings hold."""
     BAD_LAYOUT = 16
     """`cu_rows` or `slots` points outside its tensors, or at no rows or too many. It emits id 0."""
     BAD_TREE = 32

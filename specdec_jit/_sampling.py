@@ -45,6 +45,7 @@ class Sampling:
             top-p cut between tied tokens, keeping the lowest ids. SGLang also applies the next
             settings in another order, and its repetition penalty leaves out the prompt.
         min_tokens: how many tokens must still be emitted before one of `stop_tokens` may be.
+            0 or less is off.
         repetition_penalty: divides the positive logits of the tokens in the prompt and the output,
             and multiplies the negative ones.
         presence_penalty: is subtracted from the logit of each token in the output.

@@ -10,9 +10,14 @@ namespace specdec {
 
 // One token's entry. It is 0 for a token that was never seen.
 struct Seen {
-  static constexpr uint32_t kInPrompt = kTileSize, kOnce = 2 * kTileSize;
+  static constexpr uint32_t kInPrompt = kTileSize, kOnce = 2 * kTileSize, kMostCount = ~0u / kOnce;
 
   uint32_t bits;
+
+  // Without its place.
+  SPECDEC_INLINE static Seen of(uint32_t count, bool in_prompt) {
+    return {lesser(count, kMostCount) * kOnce + in_prompt * kInPrompt};
+  }
 
   SPECDEC_INLINE int place() const { return bits % kTileSize; }  // in its tile
   SPECDEC_INLINE bool in_prompt() const { return bits & kInPrompt; }
@@ -49,6 +54,38 @@ struct History {
     const uint32_t tile = uint32_t(token) / kTileSize;
     const int number = tile < uint32_t(tile_count) ? tiles[tile].index[token % kTileSize] : 0;
     return {number ? tiles[tile].list[number - 1].bits : 0};
+  }
+
+  // Lists one tile anew, from `seen(token)` for each of its tokens in the vocabulary. That gives a
+  // `Seen` without its place. A lane takes every 32nd token, so that the warp's loads coalesce.
+  template <class Lanes, class SeenOf>
+  SPECDEC_INLINE void fill_tile(int tile, int size, SeenOf seen) const {
+    TileHistory& own = tiles[tile];
+    // A reader loads this many entries before it knows the length.
+    Lanes::each(2 * kLanes, [&](int i) { own.list[i] = {0}; });
+    uint32_t places = 0;
+    const auto count_seen = [&](int lane) {
+      int count = places = 0;
+      SPECDEC_UNROLL
+      for (int i = 0; i < kLaneSize; ++i) {
+        const int token = token_at<1>(tile, lane, i);
+        const bool is_seen = (seen(lesser(token, size - 1)).bits != 0) & (token < size);
+        places |= uint32_t(is_seen) << i, count += is_seen;
+      }
+      return count;
+    };
+    Lanes::scan(kLanes, count_seen, [&](int lane, int64_t end) {
+      if (lane == kLanes - 1) own.length = uint32_t(end), own.is_spoiled = 0;
+      SPECDEC_UNROLL
+      for (int i = 0; i < kLaneSize; ++i) own.index[token_at<1>(0, lane, i)] = 0;
+      SPECDEC_NO_UNROLL
+      for (int i = 0; places; ++i, places >>= 1) {
+        if (!(places & 1)) continue;
+        const int place = token_at<1>(0, lane, i);
+        own.index[place] = uint16_t(end);
+        own.list[--end] = {seen(tile * kTileSize + place).bits + place};
+      }
+    });
   }
 
   // Counts each `token(i)` that is in the vocabulary, and calls `overflow` where it cannot.

@@ -91,6 +91,9 @@ static void load(const ScaledRow& scaled, const Hidden& hidden, Tile& tile) {
       OneLane::each(history.length(index), [&](int i) { action(history.tiles[index].list[i]); });
     });
   }
+  if (scaled.mending.found) {
+    for (int i = 0; i < tile.count; ++i) tile.values[i] = scaled.mending.apply(tile.values[i]);
+  }
   hidden.hide_in(tile);
 }
 

@@ -161,7 +161,7 @@ class Argument {
     if (row.is_real() ? row.allows(number.real()) : row.allows(number.integer())) return setting;
     const std::string range = row.kind == SettingKind::kFraction  ? "from 0 to 1"
                               : row.kind == SettingKind::kPenalty ? "finite"
-                              : row.kind == SettingKind::kDivisor ? "positive, from 2^-100 to 2^100"
+                              : row.kind == SettingKind::kDivisor ? "positive and finite in float32"
                               : row.is_real()                     ? "finite and at least 0"
                                                                   : "at least 0";
     bad_value("must be " + range + ", got " +

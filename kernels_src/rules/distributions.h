@@ -55,8 +55,9 @@ class Distributions {
     passes_.start(row_stats_of(node, tree_.first_child(node)));
   }
 
-  // Completes the pass that `ask_for` started, and stores what it found in the node.
-  SPECDEC_INLINE void open(int node) {
+  // Completes the pass that `ask_for` started, and stores what it found in the node. Returns false
+  // if the row needs mending instead, and so has to be asked for again.
+  SPECDEC_INLINE bool open(int node) {
     const int child = tree_.first_child(node);
     const Pass pass = row_stats_of(node, child);
     const bool is_listed = pass.with_q && is_sparse();
@@ -71,12 +72,18 @@ class Distributions {
     float p_logit = Passes::kEdits && pass.with_q ? pass.p.decode(draft, p_bits) : 0.f;
     const auto [p, q] = passes_.finish(pass);
     last_opened_ = node;
-    if (!is_finite(p.max)) return Lanes::store(tree_.nodes[node].opened, {kBadTarget, 0});
+    Mending mending = tree_.nodes[node].opened.mending;
+    if (!is_finite(p.max)) {
+      const bool is_mendable = mending.learn(p.max);
+      Lanes::store(tree_.nodes[node].opened,
+                   {kBadTarget, mending, is_mendable ? OpenedNode::kClosed : 0});
+      return !is_mendable;
+    }
 
-    OpenedNode opened{
-        0, p.token, p.max, p.mass, {q.max}, q.mass, 0, 0, coin, p.mass, Cutoff::at(-INFINITY)};
+    OpenedNode opened{0,      mending, p.token, p.max, p.mass, {q.max},
+                      q.mass, 0,       0,       coin,  p.mass, Cutoff::at(-INFINITY)};
     const int token = pass.with_q ? tree_.nodes[child].token : p.token;
-    if (!Passes::kEdits && pass.with_q) p_logit = pass.p.row.decode(p_bits);
+    if (!Passes::kEdits && pass.with_q) p_logit = mending.apply(pass.p.row.decode(p_bits));
     if (is_dense) {
       if (!is_finite(q.max)) opened.status = kBadDraft;
       opened.first_q = q_of(opened, pass.q.row.decode(q_bits));
@@ -91,6 +98,7 @@ class Distributions {
         filter(node, child, {token, pass.with_q ? p_logit : passes_.drawn_logit(pass.p, token)});
       }
     }
+    return true;
   }
 
   SPECDEC_INLINE void attend(int node) {
@@ -269,6 +277,7 @@ class Distributions {
     pass.noise = noise(Purpose::kRedraw, node);
     pass.p.row = Passes::as_compiled(batch_.target.at(request_.index, row));
     pass.p.scale = request_.scale;
+    pass.p.mending = tree_.nodes[node].opened.mending;
     if (Passes::kTakesQ) {
       pass.q.row = Passes::as_compiled(batch_.draft.at(request_.span.slot, node));
       pass.q.scale = request_.draft_scale;
@@ -301,7 +310,8 @@ class Distributions {
 
   SPECDEC_INLINE void ask_for_notes(int node, Pass& pass) const {
     const bool is_scaled = !pass.argmax && request_.scale != kLog2E;
-    pass.notes = batch_.notes.at(request_.index, node);
+    // The notes describe the row without mending, so that their reader finds the need for it too.
+    pass.notes = pass.p.mending.found ? nullptr : batch_.notes.at(request_.index, node);
     pass.has_raw_notes = batch_.notes_are_raw && (pass.p.edits || is_scaled);
     if (pass.argmax && !pass.has_raw_notes) pass.p.scale = kLog2E;
   }

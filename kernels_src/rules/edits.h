@@ -36,9 +36,11 @@ struct alignas(16) Penalties {
     const int count = seen.count() + drafted;
     const float by_frequency = frequency * float(count), by_presence = count ? presence : 0.f;
     const float before = is_sglang ? logit - (by_frequency + by_presence) : logit;
-    // vLLM multiplies by the reciprocal. One correction makes that the rounded quotient.
+    // vLLM multiplies by the reciprocal. One correction makes that the rounded quotient, or a NaN
+    // if it has overflowed.
     const float product = before * inverse;
-    const float quotient = fmaf(fmaf(-product, repetition, before), inverse, product);
+    const float quotient =
+        fminf(fmaf(fmaf(-product, repetition, before), inverse, product), INFINITY);
     const float divided = convention == Convention::kVllm ? product : quotient;
     const float repeated = before > 0.f ? divided : before * repetition;
     const float after = (count != 0) | (seen.in_prompt() & !is_sglang) ? repeated : before;
@@ -51,8 +53,8 @@ class Edits {
  public:
   Edits() = default;
 
-  // `size` is the vocabulary's. A bad entry in the slot's tables makes `values` invalid, and a
-  // request with invalid values has no edits. The caller has asked whether the history is spoiled,
+  // `size` is the vocabulary's. A bad entry in the slot's tables makes `values` invalid, and the
+  // other entries hold. The caller has asked whether the history is spoiled,
   // so that a GPU waits for that and for the values at once.
   template <class Lanes>
   SPECDEC_INLINE static Edits read(const EditTables& tables, int64_t slot, Convention convention,
@@ -64,20 +66,22 @@ class Edits {
                 presence = values.real[kPresencePenalty],
                 frequency = values.real[kFrequencyPenalty];
     e.penalties_ = {repetition, exact_reciprocal(repetition), presence, frequency};
-    e.min_tokens_ = int(lesser<int64_t>(values.integer[kMinTokens], kMaxNodes));
+    e.min_tokens_ =
+        int(greater<int64_t>(lesser<int64_t>(values.integer[kMinTokens], kMaxNodes), 0));
     const bool is_penalised = (repetition != 1.f) | (presence != 0.f) | (frequency != 0.f);
     if (is_penalised) e.history_ = tables.history.of_slot(slot);
     values.are_valid &= !(is_penalised & is_spoiled);
     e.stops_ = {tables.stops.ids.of_row(slot), e.min_tokens_ > 0 ? tables.stops.count : 0};
     e.biased_.ids = tables.biased.ids.of_row(slot), e.biases_ = tables.biases.of_row(slot);
-    e.biased_.count = Lanes::largest(tables.biased.count, [&](int i) {
+    const int end = Lanes::largest(tables.biased.count, [&](int i) {
       const int64_t token = e.biased_.ids.get(0, i);
-      const bool is_valid = (uint64_t(token) < uint64_t(size)) & (e.bias(i) < INFINITY);
+      const bool is_valid = (uint64_t(token) < uint64_t(size)) & (e.bias(i) == e.bias(i));
       return token == -1 ? 0 : is_valid ? i + 1 : INT32_MAX;
     });
-    values.are_valid &= e.biased_.count != INT32_MAX;
+    values.are_valid &= end != INT32_MAX;
+    e.biased_.count = lesser(end, tables.biased.count);
     e.has_lists_ = e.biased_.count || e.stops_.count;
-    e.any_ = values.are_valid && (e.history_.tiles || e.has_lists_);
+    e.any_ = e.history_.tiles || e.has_lists_;
     return e;
   }
 
@@ -89,7 +93,7 @@ class Edits {
     const auto penalise = [&] { logit = penalised(logit, seen, on_path(node, token).count); };
     if (token < 0) return logit;
     if (!SPECDEC_RARELY(has_lists_)) return penalise(), logit;
-    in_order([&] { each_place_of(token, biased_, [&](int i) { logit += bias(i); }); }, penalise);
+    in_order([&] { each_place_of(token, biased_, [&](int i) { add_bias(i, logit); }); }, penalise);
     if (is_too_short(node)) each_place_of(token, stops_, [&](int) { logit = -INFINITY; });
     return logit;
   }
@@ -111,7 +115,7 @@ class Edits {
       const auto place = [&](int i) { return place_in(tile, list.ids.get(0, i)); };
       Lanes::each_in_order(list.count, place, action);
     };
-    in_order([&] { each_listed(biased_, [&](int i, int place) { logits[place] += bias(i); }); },
+    in_order([&] { each_listed(biased_, [&](int i, int place) { add_bias(i, logits[place]); }); },
              [&] { penalise<Lanes>(node, tile, logits, each_seen); });
     if (is_too_short(node)) each_listed(stops_, [&](int, int place) { logits[place] = -INFINITY; });
   }
@@ -196,6 +200,12 @@ class Edits {
   }
 
   SPECDEC_INLINE float bias(int i) const { return biases_.at(0, i).load().real(); }
+
+  // A ban outweighs a +inf, and a bias that is a NaN bans its token. A logit that is one stays so.
+  SPECDEC_INLINE void add_bias(int i, float& logit) const {
+    const float sum = logit + bias(i);
+    logit = (sum == sum) | (logit != logit) ? sum : -INFINITY;
+  }
 
   Penalties penalties_;
   const Node* nodes_;

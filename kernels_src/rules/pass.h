@@ -27,6 +27,7 @@ struct ScaledRow {
   DraftVocabularyMap vocabulary_map;
   const Edits* edits;  // null for none
   int node;            // with edits: whose row this is
+  Mending mending;     // comes after the edits
 
   // The stored value for one of the target's tokens.
   SPECDEC_INLINE uint32_t load(int token) const {
@@ -38,9 +39,9 @@ struct ScaledRow {
 
   // The token's logit, given its stored value.
   SPECDEC_INLINE float decode(int token, uint32_t bits) const {
-    if (!edits) return row.decode(bits);
+    if (!edits) return mending.apply(row.decode(bits));
     const Seen seen = edits->history().find(token);
-    return edits->apply(node, token, seen, row.decode(bits));
+    return mending.apply(edits->apply(node, token, seen, row.decode(bits)));
   }
 
   SPECDEC_INLINE float logit(int token) const { return decode(token, load(token)); }
@@ -178,7 +179,7 @@ struct alignas(16) StripeStats {
 };
 
 struct Reduction {
-  float max;   // not finite if the row is broken: it has a NaN, a +inf, or only -inf
+  float max;   // not finite if the row has a NaN, a +inf, or only -inf
   float mass;  // the total weight, relative to `max`
   int token;   // -1 if there was nothing to draw
 };
@@ -186,6 +187,18 @@ struct Reduction {
 struct Reductions {
   Reduction p, q;
 };
+
+// Runs the kRowStats pass that `stats()` gives, which has to read its row with `mending`, until
+// that is complete. The maximum is then -inf if no token is possible.
+template <class Passes, class Stats>
+SPECDEC_INLINE Reduction read_mended(Passes& passes, const Stats& stats, Mending& mending) {
+  for (;;) {
+    const Pass pass = stats();
+    passes.start(pass);
+    const Reduction whole = passes.finish(pass).p;
+    if (!mending.learn(whole.max)) return whole;
+  }
+}
 
 SPECDEC_INLINE float residual_weight(const ScaledRow& p, float p_logit, const ScaledRow& q,
                                      float q_logit) {

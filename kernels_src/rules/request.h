@@ -66,8 +66,8 @@ struct Request {
         span(rows),
         key(values.integer[kSeed]),
         offset(values.integer[kOffset]),
-        scale(values.are_valid ? scale_of(values.real[kTemperature]) : 0.f),
-        budget(int(greater<int64_t>(lesser<int64_t>(values.integer[kBudget], kMaxNodes + 1), 0))),
+        scale(scale_of(values.real[kTemperature])),
+        budget(int(lesser<int64_t>(values.integer[kBudget], kMaxNodes + 1))),
         status((rows.rows == 0 ? kBadLayout : 0) | (values.are_valid ? 0 : kBadSetting)) {
     if (batch.seed_is_shared) key = key_for_row(key, batch.first_request + index);
     const int64_t top_k = values.integer[kTopK];

@@ -18,7 +18,7 @@ enum class SettingKind : uint8_t {
   kMagnitude,   // a finite real number, at least 0
   kFraction,    // a real number from 0 to 1
   kPenalty,     // a finite real number
-  kDivisor,     // a real number from 2^-100 to 2^100
+  kDivisor,     // a finite real number, above 0
   kInteger,     // any integer
   kCount,       // an integer, at least 0
   kTokenList,   // ids padded with -1, for all requests or for each
@@ -44,7 +44,7 @@ enum class Needs : uint8_t { kNothing, kFilters, kEdits, kStopping };
   ROW(kStopTokens,        "stop_tokens",        kTokenList,  0,         kStopping)  \
   ROW(kBudget,            "max_tokens",         kCount,      INT64_MAX, kStopping)  \
   ROW(kConvention,        "convention",         kConvention, 0,         kNothing)   \
-  ROW(kMinTokens,         "min_tokens",         kCount,      0,         kEdits)     \
+  ROW(kMinTokens,         "min_tokens",         kInteger,    0,         kEdits)     \
   ROW(kRepetitionPenalty, "repetition_penalty", kDivisor,    1,         kEdits)     \
   ROW(kPresencePenalty,   "presence_penalty",   kPenalty,    0,         kEdits)     \
   ROW(kFrequencyPenalty,  "frequency_penalty",  kPenalty,    0,         kEdits)     \
@@ -79,7 +79,7 @@ struct SettingRow {
   // The host applies these two to scalars, and the device to the entries of tensors.
   SPECDEC_INLINE bool allows(float value) const {
     if (kind == SettingKind::kPenalty) return is_finite(value);
-    if (kind == SettingKind::kDivisor) return value >= 0x1p-100f && value <= 0x1p100f;
+    if (kind == SettingKind::kDivisor) return value > 0.f && value < INFINITY;
     return kind == SettingKind::kFraction ? value >= 0.f && value <= 1.f
                                           : is_valid_temperature(value);
   }
@@ -111,27 +111,33 @@ SPECDEC_ANYWHERE constexpr uint32_t settings_read(bool with_filters, bool with_e
   return bits;
 }
 
-// One request's numbers. Those that its kernel does not read are off.
+// One request's numbers. Those that its kernel does not read are off. So is one that its row does
+// not allow, except that a temperature or a count then becomes 0.
 struct SettingValues {
   float real[kSettingCount];
   int64_t integer[kSettingCount];
   bool are_valid = true;
 
-  // `source` gives `real(name)` and `integer(name)`.
+  // `source` gives `real(name)` and `integer(name)`. In SGLang's own tensors, a top-k of 1 stands
+  // for a greedy request, and a temperature may have overflowed.
   template <class Source>
-  SPECDEC_INLINE SettingValues(const Source& source, uint32_t names) {
+  SPECDEC_INLINE SettingValues(const Source& source, uint32_t names, bool are_sglangs = false) {
     SPECDEC_UNROLL
     for (int name = 0; name < kSettingCount; ++name) {
       const SettingRow row = setting_row(name);
       const bool is_read = names >> name & 1;
       if (row.is_real()) {
-        real[name] = is_read ? source.real(name) : float(row.off);
-        are_valid &= row.allows(real[name]);
+        float value = is_read ? source.real(name) : float(row.off);
+        if (row.kind == SettingKind::kMagnitude && are_sglangs) value = fminf(value, FLT_MAX);
+        real[name] = row.allows(value) ? value : row.kind == SettingKind::kMagnitude ? 0 : row.off;
+        are_valid &= row.allows(value);
       } else {
-        integer[name] = is_read ? source.integer(name) : row.off;
-        are_valid &= row.allows(integer[name]);
+        const int64_t value = is_read ? source.integer(name) : row.off;
+        integer[name] = row.allows(value) ? value : 0;
+        are_valid &= row.allows(value);
       }
     }
+    if (are_sglangs && integer[kTopK] == 1) real[kTemperature] = 0.f;
   }
 };
 

@@ -1,7 +1,7 @@
 // A request's drafts. A chain is a tree in which every node has one child.
 #pragma once
 
-#include "core/portable.h"
+#include "rules/mending.h"
 
 namespace specdec {
 
@@ -47,8 +47,9 @@ struct OpenedNode {
   // Stand-ins for the token: the request ends at this node, or the node has not been opened yet.
   static constexpr int kFinished = -3, kClosed = -4;
 
-  int status;
-  int token;  // a draw from p, or kNone if the node has sampled children to try first
+  int16_t status;
+  Mending mending;  // of its row of the target
+  int token;        // a draw from p, or kNone if the node has sampled children to try first
   float p_max, p_mass;
   union {
     float q_max;

@@ -9,11 +9,9 @@ from .._checks import MAX_VOCABULARY, expect_int
 from .._gate import expect_ids, expect_main
 from .._launch import launch
 
-# These mirror `Seen` and `TileHistory` in core/history.h, in words of 32 bits.
+# These mirror `TileHistory` in core/history.h, in words of 32 bits.
 _TILE = 1024
-_IN_PROMPT, _ONCE, _MOST_COUNT = _TILE, 2 * _TILE, 2**21 - 1
-_LENGTH, _LIST, _IS_SPOILED, _INDEX = 0, slice(1, 1 + _TILE), 1 + _TILE, _TILE + 32
-_WORDS = _INDEX + _TILE // 2
+_WORDS = _TILE + 32 + _TILE // 2
 
 _MOST_ROWS = _MOST_COLUMNS = 2**16
 
@@ -41,33 +39,23 @@ class TokenHistory:
         if not 1 <= size <= MAX_VOCABULARY:
             raise ValueError(f"vocabulary_size must be from 1 to {MAX_VOCABULARY}, got {size}")
         self._size = size
-        with torch.inference_mode(False):  # so that `start` works in either mode
-            table = uninitialised_table(slots, size, device).zero_()
-        self._table = expect_main("a history", table)
+        self._table = expect_main("a history", uninitialised_table(slots, size, device).zero_())
 
     def start(self, slot: int, prompt: Tokens, output: Tokens = ()) -> None:
         """Give a slot to a new request. `output` is what it has emitted already, if it resumes.
 
         Both are lists or one-dimensional tensors, in which -1 is skipped. An id outside the
         vocabulary raises `ValueError`. In a tensor on a GPU, which is not waited for, it spoils the
-        slot instead: see `extend`.
+        slot instead: see `extend`. The call never waits for the GPU's earlier work.
         """
         if not 0 <= (slot := expect_int("slot", slot)) < len(self._table):
             raise ValueError(f"slot must be from 0 to {len(self._table) - 1}, got {slot}")
-        (in_prompt, wild_prompt), (counts, wild_output) = (
-            self._count(*named) for named in (("prompt", prompt), ("output", output))
-        )
-        entries = counts.clamp(max=_MOST_COUNT) * _ONCE + (in_prompt > 0) * _IN_PROMPT
-        is_seen = entries > 0
-        lengths = is_seen.cumsum(1)
-        index = lengths * is_seen
-        entries += torch.arange(_TILE, device=entries.device)
-        # The tokens that were not seen all go to the word before the list, which is the length.
-        own = self._table[slot]
-        own[:, : _LIST.stop].scatter_(1, index, entries.int())
-        own[:, _LENGTH] = lengths[:, -1]
-        own[:, _INDEX:] = index.short().view(torch.int32)
-        own[0, _IS_SPOILED] = wild_prompt | wild_output | (counts.max() > _MOST_COUNT)
+        texts = self._on_device("prompt", prompt), self._on_device("output", output)
+        counts = self._table.new_zeros(2, self._size + 3)  # as in `Start` of ops/history/args.h
+        for own, ids in zip(counts, texts, strict=True):
+            if len(ids):
+                own.index_add_(0, ids.clamp(-2, self._size) + 2, own.new_ones(1).expand(len(ids)))
+        launch("history", "start", (counts, slot, len(texts[1])), (self._table,), False)
 
     def extend(self, tokens: torch.Tensor, slots: torch.Tensor | None = None) -> torch.Tensor:
         """Count a step's tokens as output, in one launch that never waits and can be captured.
@@ -92,20 +80,18 @@ class TokenHistory:
         launch("history", "extend", (tokens, slots, self._size), (self._table, status), False)
         return status
 
-    def _count(self, argument: str, tokens: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the counts as [tiles, tile size], and whether an id is outside the vocabulary."""
+    def _on_device(self, argument: str, tokens: Any) -> torch.Tensor:
         ids = _as_ids(argument, tokens)
-        is_wild = (ids < -1) | (ids >= self._size)
-        if ids.is_cpu and is_wild.any():
+        if ids.is_cuda:
+            return ids.to(self._table.device)
+        if len(wild := ids[(ids < -1) | (ids >= self._size)]):
             raise ValueError(
-                f"{argument} must hold ids below {self._size} or -1, got {int(ids[is_wild][0])}"
+                f"{argument} must hold ids below {self._size} or -1, got {int(wild[0])}"
             )
-        is_counted = (ids >= 0) & ~is_wild
-        ids, ones, is_wild = (
-            x.to(self._table.device) for x in (ids * is_counted, is_counted.long(), is_wild.any())
-        )
-        counts = ones.new_zeros(self._table.shape[1] * _TILE).index_add_(0, ids, ones)
-        return counts.view(-1, _TILE), is_wild
+        if self._table.is_cuda:
+            # A copy from other memory would wait for the GPU. The caller may reuse its own at once.
+            ids = torch.empty_like(ids, device="cpu", pin_memory=True).copy_(ids)
+        return ids.to(self._table.device, non_blocking=True)
 
 
 def uninitialised_table(slots: int, size: int, device: Any) -> torch.Tensor:

@@ -26,9 +26,9 @@ def sample(
 ) -> torch.Tensor:
     """Draw one token from each row of `logits` [B, V], and return the ids as int32 [B].
 
-    The arguments are those of `verify_chain`. A row with a NaN, a +inf or only -inf gives id 0;
-    `verify_chain` with no drafts draws the same tokens and also reports such rows,
-    log-probabilities and stops.
+    The arguments are those of `verify_chain`. A NaN is an impossible token, and a row with no
+    possible token gives id 0. `verify_chain` with no drafts draws the same tokens, and also reports
+    such rows, log-probabilities and stops.
     """
     logits = expect_main("logits", logits)
     if len(shape := logits.shape) != 2:

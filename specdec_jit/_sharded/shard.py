@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from .._checks import MAX_VOCABULARY, expect_int
 from .._gate import expect_logits, expect_main
+from .._launch import launch
 
 
 def is_dtensor(value: object) -> bool:
@@ -66,15 +67,14 @@ class Shard:
 
     def best_tokens(self) -> torch.Tensor:
         """Return [ranks, rows, 2]: a `ShardBest` of ops/shards/args.h from every rank."""
-        shape = *self.rows.shape[:-1], 2
-        bests = self.rows.new_empty(shape, dtype=torch.int64)
-        logits = self.rows.new_empty(shape)[..., 0]  # on a GPU, both outputs need equal strides
-        if self._real:
-            torch.max(self.rows[..., : self._real], -1, out=(logits, bests[..., 0]))
-        else:
-            logits.fill_(-torch.inf)
-        bests[..., 1:].view(logits.dtype)[..., 0] = logits
-        return self.gather(bests.flatten(0, -2))
+        rows = self.rows[..., : self._real]
+        if not self._real:
+            rows = rows.new_full((*rows.shape[:-1], 1), -torch.inf)
+        maxima, places = (found.flatten() for found in rows.max(-1))
+        bests = places.new_empty(len(places), 2)
+        inputs = rows if rows.dim() == 3 else rows[:, None], maxima, places
+        launch("shards", "pack_bests", inputs, (bests,), True)
+        return self.gather(bests)
 
     def gather(self, own: torch.Tensor) -> torch.Tensor:
         """Stack a tensor from every rank."""

@@ -36,6 +36,7 @@ def rejection_sample(
     fly_entropy_threshold: float = 0.3,
     fly_entropy_top_k: int = 3,
     skip_masked_vocab_blocks: bool = False,
+    draft_temperature: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Verify ragged chains, each with its own seed and position. Nothing is mutated.
 
@@ -43,7 +44,7 @@ def rejection_sample(
         target_logits: [L, V], already divided by the temperature and filtered.
         draft_logits_cache: None for fixed drafts. Otherwise its `values` [rows, steps, V] are the
             draft logits before the temperature, and its `row_mapping` is None or gives each slot's
-            row. Of two vocabularies, only the ids that both have count.
+            row. An id that one of the two vocabularies lacks has probability 0 there.
         draft_sampled, pos: [L]. Each row's input token and its position. A -1 ends a chain.
         cu_num_logits: [B+1]. Request b owns rows `cu_num_logits[b]` up to `cu_num_logits[b+1]`.
         idx_mapping: [B]. Each request's slot.
@@ -52,6 +53,7 @@ def rejection_sample(
         num_speculative_steps: K, the most drafts that a request has.
         use_block_verification: judge sampled drafts by the block rule.
         skip_masked_vocab_blocks: no effect, as it is only a hint.
+        draft_temperature: for each slot, that of its drafts; by default `temperature`.
 
     Returns:
         The int64 [B, K+1] tokens, padded with -1, and the int32 [B] count of them.
@@ -80,7 +82,7 @@ def rejection_sample(
         raise ValueError(f"num_speculative_steps must be from 0 to 1023, got {drafts}")
     draft_logits = mapping = None
     if draft_logits_cache is not None:
-        target_logits, draft_logits = _in_common(target_logits, draft_logits_cache.values, drafts)
+        draft_logits = _first_steps(draft_logits_cache.values, drafts)
         mapping = draft_logits_cache.row_mapping
 
     def new(dtype: torch.dtype, *columns: int) -> torch.Tensor:
@@ -88,7 +90,8 @@ def rejection_sample(
 
     tokens, seeds, offsets, rows = new(torch.int64, drafts), *(new(torch.int64) for _ in range(3))
     heat, draft_heat = new(torch.float32), new(torch.float32)
-    inputs = target_logits, draft_sampled, cu_num_logits, pos, idx_mapping, temperature, seed
+    heats = temperature, temperature if draft_temperature is None else draft_temperature
+    inputs = target_logits, draft_sampled, cu_num_logits, pos, idx_mapping, *heats, seed
     cache_rows = 2**62 if draft_logits is None else draft_logits.shape[0]
     gathered = tokens, seeds, offsets, rows, heat, draft_heat
     pdl = adapter_pdl()
@@ -110,13 +113,10 @@ def rejection_sample(
     return outputs
 
 
-def _in_common(
-    target: torch.Tensor, draft: torch.Tensor, steps: int
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _first_steps(draft: torch.Tensor, steps: int) -> torch.Tensor:
     name = "draft_logits_cache.values"
     draft = expect_main(name, expect_logits(name, draft))
     if draft.dim() != 3 or draft.shape[1] < steps:
         shape = list(draft.shape)
         raise ValueError(f"{name} must have shape [rows, at least {steps}, V], got {shape}")
-    size = min(target.shape[1], draft.shape[2])
-    return target[:, :size], draft[:, :steps, :size]
+    return draft[:, :steps]

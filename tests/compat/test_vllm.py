@@ -3,8 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-import oracle
-from helpers import DTYPES, TRIALS, capture, chains, follows
+from helpers import DTYPES, TRIALS, capture, chains, draw, follows, repeated
 from peer_inputs import vllm_batch, vllm_toy_batch
 from specdec_jit import verify_chain
 from specdec_jit.compat.vllm import rejection_sample
@@ -74,13 +73,31 @@ def test_requests_may_share_a_row_of_the_cache_or_have_none(device):
     assert torch.equal(tokens[2], rejection_sample(**call | {"draft_logits_cache": None})[0][2])
 
 
-@pytest.mark.parametrize(("target_size", "draft_size"), [(12, 10), (10, 12)])
-def test_padding_that_one_vocabulary_lacks_does_not_count(device, target_size, draft_size):
-    logits = torch.randn(50, 2, 12).index_fill(2, torch.tensor([10, 11]), 50)
-    tokens = oracle.law(logits[:, :1, :10], 0).argmax(-1)
-    call = vllm_batch(logits[..., :target_size], tokens, logits[..., :draft_size])
-    sampled, counts = rejection_sample(**call)
-    assert sampled.max() < 10 and counts.min() == 2
+@pytest.mark.parametrize("temperature", [0.0, 0.7])
+def test_a_narrower_cache_does_not_cut_the_target(device, temperature):
+    logits = torch.randn(50, 2, 1100).index_fill(2, torch.tensor([1050]), 50)
+    draft = logits[:, :1, :1000]
+    call = vllm_batch(logits, draft.argmax(-1), draft, temperature=temperature)
+    assert rejection_sample(**call)[0].tolist() == [[1050, -1]] * 50
+
+
+def test_a_wider_cache_never_gives_an_id_that_the_target_lacks(device):
+    draft = torch.randn(400, 2, 12)
+    tokens = draw((draft[:, :1] / 0.7).softmax(-1))
+    sampled, _ = rejection_sample(**vllm_batch(draft[..., :10], tokens, draft))
+    assert tokens.max() == 11 and sampled.max() == 9
+
+
+@pytest.mark.parametrize("is_block", [False, True])
+def test_drafts_may_have_a_temperature_of_their_own(device, is_block):
+    law, count = [0.5, 0.3, 0.2], 20_000
+    logits = repeated(law, count, 2)
+    call = vllm_batch(logits, draw((logits[:, :1] / 0.5).softmax(-1)), logits, temperature=1.0)
+    call |= {"use_block_verification": is_block}
+    assert follows(
+        rejection_sample(**call, draft_temperature=call["temperature"] / 2)[0][:, 0], law
+    )
+    assert not follows(rejection_sample(**call)[0][:, 0], law)
 
 
 @pytest.mark.parametrize("name", ["cu_num_logits", "idx_mapping"])

@@ -4,8 +4,6 @@ The argument is the most blocks that may share a row, or 0 for no limit.
 """
 
 import sys
-from collections import namedtuple
-from types import SimpleNamespace
 
 import torch
 
@@ -13,11 +11,11 @@ import helpers
 from bench import shards
 from call_kinds import KINDS, mixed_batch, verify
 from compat.test_tensorrt_llm import example
-from helpers import NAN, each_tensor
+from helpers import INF, NAN, each_tensor
 from ops.test_propose import proposals
 from ops.test_tree_utils import extraction
 from peer_inputs import adapter_inputs, call_every_adapter
-from plugins.test_vllm_layout import RULES, Layout, caught_up
+from plugins.test_vllm_layout import RULES, Layout, admitted, caught_up
 from specdec_jit import (
     DraftVocabulary,
     Logprobs,
@@ -32,6 +30,7 @@ from specdec_jit import (
 )
 from specdec_jit._plugins.sglang import edits as sglang_edits
 from specdec_jit._plugins.sglang import step as sglang_step
+from specdec_jit._plugins.sglang.port import Call, PenaltyTables
 from specdec_jit.compat.tensorrt_llm import eagle_sample_and_accept_draft_tokens
 
 SCHEDULES = [(0, 0, 0), (1, 8, 3), (4, 2, 1), (16, 2, 2), (4, 2, 3, 1)]
@@ -55,7 +54,8 @@ torch.manual_seed(0)
 for size, dtype in ROWS:
     for turn, kind in enumerate(KINDS):
         arguments = mixed_batch(5, size, dtype, kind) | {"logprobs": LOGPROBS[turn % len(LOGPROBS)]}
-        arguments["target_logits"][3, 1, 3] = NAN
+        arguments["target_logits"][3, 1, 3] = arguments["target_logits"][1, 0, 9] = NAN
+        arguments["target_logits"][1::3, 0, -1] = INF
         arguments.get("tokens", arguments.get("draft_tokens"))[2, 1] = size
         arguments = each_tensor(arguments, torch.Tensor.cuda)
         if kind[1] == "mixed":
@@ -90,6 +90,8 @@ with torch.device("cuda"):
         layout.copy([0, 3], dtype)
     texts, ends = torch.randint(2500, (3, 70)), torch.tensor([70, 99, 3])
     caught_up(texts, torch.tensor([0, 5, 3]).int(), ends, torch.tensor([1, 9, 0]), ends, 2500)
+    bits = helpers.pack(torch.rand(3, 2500) < 0.1)
+    admitted(torch.tensor([2, 7, 0]), torch.randint(3, (3, 2500)).int(), bits, ends.int())
     softmax(torch.randn(5, 7))
     softmax(torch.randn(400, 4096))  # in one staggered wave
     softmax(torch.randn(5000, 1032).half())  # in several
@@ -118,15 +120,13 @@ with torch.device("cuda"):
         torch.tensor([[5, 3300]] * 3),
     )
     numbers = torch.tensor([[0.5] * 3, [0.5] * 3, [1.2] * 3, [1e-44] * 3]).view(torch.int32)
-    penalised = SimpleNamespace(
-        batch_size=7, rows=torch.tensor([1, 6]), penalty_indices=torch.tensor([2, 0])
-    )
-    tables = namedtuple("Tables", "counts lens params stop_token_ids")(
-        counts, counts[:, 0].clone(), numbers, stops
-    )
+    requests = torch.tensor([1, 6]), torch.tensor([2, 0])
+    tables = PenaltyTables(counts, counts[:, 0].clone(), numbers, stops, *requests)
+    faults = sglang_step.Faults(counts.device)
     for links in (None, helpers.links_of(torch.tensor([-1, 0]))[:, None].expand(2, 7, 2).unbind()):
-        settings = sglang_edits.penalty_settings(penalised, tables)
-        result = sglang_step.verify(torch.randn(14, 3300), drafts, settings, None, links)
-        sglang_step.tree_outputs(result, 2), sglang_step.block_outputs(result, drafts[:, 0] % 3)
+        settings = sglang_edits.penalty_settings(tables, 7)
+        result = sglang_step.verify(Call(torch.randn(14, 3300), drafts, settings, {}, links))
+        sglang_step.tree_outputs(result, 2, faults)
+        sglang_step.block_outputs(result, drafts[:, 0] % 3, faults)
 torch.cuda.synchronize()
 print("finished")

@@ -151,14 +151,14 @@ def test_no_requests(device):
 
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 @pytest.mark.parametrize("sampled", [False, True])
-def test_broken_target_rows_are_flagged(device, temperature, sampled):
-    arguments = chains(5, 2, 9000, sampled=sampled) | {"temperature": temperature}
+def test_target_rows_with_no_possible_token_are_flagged(device, temperature, sampled):
+    arguments = chains(4, 2, 9000, sampled=sampled) | {"temperature": temperature}
     healthy = verify_chain(**arguments).tokens[0]
     rows = arguments["target_logits"][:, 0]
-    rows[1], rows[2, 8000], rows[3, 17], rows[4] = NAN, NAN, INF, -INF
+    rows[1], rows[2:], rows[3, 8000] = NAN, -INF, NAN
     result = verify_chain(**arguments)
-    assert result.status.tolist() == [0] + [Status.BAD_TARGET] * 4
-    assert result.tokens.tolist() == [healthy.tolist()] + [[0, -1, -1]] * 4
+    assert result.status.tolist() == [0] + [Status.BAD_TARGET] * 3
+    assert result.tokens.tolist() == [healthy.tolist()] + [[0, -1, -1]] * 3
 
 
 def test_a_broken_row_matters_only_if_it_is_reached(device):
@@ -193,10 +193,15 @@ def test_wild_ids_end_the_chain(device, wild, sampled):
 @pytest.mark.parametrize("setting", ["temperature", "draft_temperature"])
 def test_bad_settings_on_the_device_are_flagged(device, setting):
     logits = repeated(P, 4, 2)
-    values = {setting: torch.tensor([1, -1, NAN, INF])}
-    result = verify_chain(logits, torch.ones(4, 1).int(), logits[:, :1], **values)
-    assert result.status.tolist() == [0] + [Status.BAD_SETTING] * 3
-    assert result.tokens[1:].tolist() == [[0, -1]] * 3
+    bad, as_zero = (
+        verify_chain(
+            *(logits, torch.ones(4, 1).int(), logits[:, :1]),
+            **{setting: torch.tensor(values), "seed": 0, "offset": 0},
+        )
+        for values in ([1, -1, NAN, INF], [1.0, 0, 0, 0])
+    )
+    assert bad.status.tolist() == [0] + [Status.BAD_SETTING] * 3
+    assert torch.equal(bad.tokens, as_zero.tokens)
 
 
 def test_senseless_cu_rows_are_flagged(device):

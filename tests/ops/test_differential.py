@@ -77,6 +77,10 @@ def rounding_explains(c, got, differing):
 
 
 def row_of(c, request, node, is_raw=False):
+    return oracle.mended(stored_row(c, request, node, is_raw))
+
+
+def stored_row(c, request, node, is_raw=False):
     def pick(tensor):
         return tensor[request] if c.op == "sample" else tensor[request, node]
 
@@ -121,10 +125,9 @@ def check_request(c, request, own):
     status = own.get("status", 0)
     assert c.tainted[request] or status in (0, Status.BAD_TARGET), where
     if c.op != "sample":
-        ends_broken = (
-            len(tokens) > accepted and not row_of(c, request, path[accepted]).max().isfinite()
-        )
-        assert bool(status & Status.BAD_TARGET) == ends_broken, where
+        rows = [stored_row(c, request, node) for node in path[: len(tokens)]]
+        is_broken = any(row.isnan().any() or row.max() == -INF for row in rows)
+        assert bool(status & Status.BAD_TARGET) == is_broken, where
     if status & Status.BAD_SETTING or (c.op == "sample" and c.tainted[request]):
         return
     for depth, token in enumerate(tokens):

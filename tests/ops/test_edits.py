@@ -6,7 +6,18 @@ import transformers as hf
 
 from call_kinds import KINDS, mixed_batch, verify
 from edits import EDITS, PENALTIES, on_a_copy, paths_to_nodes, random_edits
-from helpers import CONVENTIONS, DTYPES, INF, NAN, bound, chains, fields, history_of, schedule
+from helpers import (
+    CONVENTIONS,
+    DTYPES,
+    INF,
+    NAN,
+    bound,
+    chains,
+    fields,
+    history_of,
+    mixed_filters,
+    schedule,
+)
 from specdec_jit import Sampling, Status, TokenHistory, sample, verify_chain
 
 
@@ -125,25 +136,62 @@ def test_transformers_processors_make_the_same_rows(device):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"),
+    ("name", "value", "meant"),
     [
-        *((name, value) for name in PENALTIES for value in (NAN, INF, -INF)),
-        *(("repetition_penalty", value) for value in (0, -1)),
-        ("min_tokens", -1),
-        *(("bias_ids", token) for token in (-2, 40, 2**40)),
-        *(("bias_values", value) for value in (NAN, INF)),
+        *((name, x, "repetition" in name) for name in PENALTIES for x in (NAN, INF, -INF)),
+        *(("repetition_penalty", value, 1) for value in (0, -1)),
+        *(("bias_ids", token, -1) for token in (-2, 40, 2**40)),
+        ("bias_values", NAN, -INF),
+        ("top_p", NAN, 1),
+        ("min_p", 2, 0),
     ],
 )
-def test_a_bad_entry_is_flagged_and_leaves_its_request_greedy(device, name, value):
-    arguments = chains(3, 0, 40, sampled=False)
+def test_a_bad_entry_is_flagged_and_the_other_settings_hold(device, name, value, meant):
+    arguments = chains(60, 0, 40, sampled=False) | mixed_filters(60) | {"temperature": 3.0}
     arguments |= random_edits(arguments["target_logits"])
-    arguments["bias_ids"][1] = 5
-    before = verify(arguments).tokens.tolist()
-    arguments[name][1] = value
+    arguments["bias_ids"][:, 0] = 5
+    entries = arguments[name].view(60, -1)[1::2, 0]
+    entries.fill_(meant)
+    wanted = verify(arguments)
+    entries.fill_(value)
     result = verify(arguments)
-    assert result.status.tolist() == [0, Status.BAD_SETTING, 0]
-    before[1] = [arguments["target_logits"][1].argmax().item()]
-    assert result.tokens.tolist() == before
+    assert result.status.tolist() == [0, Status.BAD_SETTING] * 30
+    assert torch.equal(result.tokens, wanted.tokens) and not wanted.status.any()
+
+
+@pytest.mark.parametrize("min_tokens", [-1, torch.tensor([-5])])
+def test_a_negative_minimum_length_is_none(device, min_tokens):
+    own = min_tokens.to(device) if torch.is_tensor(min_tokens) else min_tokens
+    sampling = Sampling(0, min_tokens=own, stop_tokens=torch.tensor([2]))
+    result = verify_chain(torch.eye(3)[None, 2:], torch.zeros(1, 0).int(), sampling=sampling)
+    assert result.tokens.item() == 2 and result.status.item() == 0
+
+
+@pytest.mark.parametrize("convention", CONVENTIONS)
+@pytest.mark.parametrize(
+    ("settings", "token"),
+    [
+        ({"bias_ids": [40], "bias_values": [INF]}, 40),
+        ({"bias_ids": [5, 40], "bias_values": [INF, 2.0]}, 7),  # a ban outweighs it
+        ({"repetition_penalty": [1e31]}, 9),
+        ({"repetition_penalty": [1e-35]}, 8),
+        ({"repetition_penalty": [1e-44]}, 7),  # both overflow, and tie
+    ],
+)
+def test_extreme_values_leave_the_minimum_length_in_force(device, convention, settings, token):
+    logits = torch.zeros(1, 50)
+    logits[0, [5, 7, 8, 9]] = torch.tensor([9.0, 5, 4, 3])
+    logits[0, 8] += 2 * ("repetition_penalty" in settings)
+    sampling = Sampling(
+        0,
+        min_tokens=9,
+        stop_tokens=torch.tensor([5]),
+        history=history_of(torch.tensor([[-1]]), torch.tensor([[7, 8]]), 50),
+        convention=convention,
+        **{name: torch.tensor(values) for name, values in settings.items()},
+    )
+    result = verify_chain(logits[:, None], torch.zeros(1, 0).int(), sampling=sampling)
+    assert result.tokens.item() == token and result.status.item() == 0
 
 
 def test_a_row_with_every_token_banned_is_flagged(device):
@@ -161,7 +209,6 @@ def test_a_bad_argument_is_named(device):
         ({"frequency_penalty": INF, "history": history}, ValueError, "must be finite"),
         ({"history": TokenHistory(3, 9)}, ValueError, "history must have 2 slots"),
         ({"history": ids}, TypeError, "history must be a specdec_jit.TokenHistory"),
-        ({"min_tokens": -1}, ValueError, "min_tokens must be at least 0"),
         ({"bias_ids": ids}, ValueError, "bias_values is needed"),
         ({"bias_values": values}, ValueError, "bias_ids is needed"),
         ({"bias_ids": ids, "bias_values": values[0]}, ValueError, "bias_values must have shape"),

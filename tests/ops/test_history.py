@@ -112,6 +112,21 @@ def test_a_wild_id_on_the_gpu_spoils_its_slot(cuda):
 
 
 @pytest.mark.gpu
+def test_starting_never_waits_for_the_gpu(cuda):
+    history, prompt, queued = TokenHistory(3, SIZE), torch.arange(9).cpu(), torch.cuda.Event()
+    texts = [prompt.tolist(), prompt.clone(), prompt.cuda()]
+    for _ in range(2):  # The first round loads the kernels, and fills torch's pools of memory.
+        torch.cuda.synchronize()
+        torch.cuda._sleep(2_000_000_000)
+        queued.record()
+        for slot, text in enumerate(texts):
+            history.start(slot, text, text[:2])
+    assert not queued.query()
+    texts[1].zero_()
+    assert all(seen(history, slot) == expected(texts[0], [0, 1]) for slot in range(3))
+
+
+@pytest.mark.gpu
 def test_a_step_can_be_captured(cuda):
     history, logits = TokenHistory(1, 9), -torch.arange(9.0)[None]
     sampling = Sampling(0, presence_penalty=100, history=history)

@@ -86,7 +86,7 @@ def test_sampled_is_the_law_of_the_tokens(device):
 
 def test_a_broken_row_or_layout_is_described_as_nan(device):
     logits = torch.randn(5, 9)
-    logits[1, 3] = NAN
+    logits[1] = NAN
     result = verify_chain(
         *(logits, torch.full((3, 1), -1)),
         cu_rows=torch.tensor([0, 1, 3, 3]),

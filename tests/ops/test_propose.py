@@ -180,7 +180,7 @@ def test_every_way_to_name_the_nodes_fills_the_same_store(device):
 
 def test_what_cannot_be_drawn_is_minus_one_and_harms_no_neighbour(device):
     logits, store = torch.randn(7, 30), SparseProbs.empty(7, 2, 4)
-    logits[1, 3], logits[2], store.ids[:] = NAN, -INF, 5
+    logits[1], logits[2], store.ids[:] = NAN, -INF, 5
     temperature = torch.tensor([1, 1, 1, -1, 1, 1, 1.0])
     slots, nodes = torch.tensor([0, 1, 2, 3, 7, 5, 6]), torch.tensor([0, 0, 0, 0, 0, 2, -1])
     tokens, _ = propose(

@@ -5,6 +5,13 @@ import math
 import torch
 
 
+def mended(logits):
+    """A NaN is an impossible token, and the tokens at +inf share all the probability."""
+    is_infinite = logits == torch.inf
+    shared = torch.zeros_like(logits).masked_fill(~is_infinite, -torch.inf)
+    return shared.where(is_infinite.any(-1, True), logits.masked_fill(logits.isnan(), -torch.inf))
+
+
 def law(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, convention="transformers"):
     """The target's distribution for each row."""
     logits = logits.double()
@@ -123,7 +130,9 @@ def edited(row, path=(), prompt=(), output=(), convention="transformers", **sett
     def add_biases():
         pairs = zip(settings.get("bias_ids", ()), settings.get("bias_values", ()), strict=True)
         for token, value in pairs:
-            if token >= 0:
+            if token >= 0 and row[token].isinf() and row[token] == -value:
+                row[token] = -math.inf  # a ban outweighs a +inf
+            elif token >= 0:
                 row[token] += torch.tensor(value, dtype=torch.float32)
 
     def repeat(seen):

@@ -96,8 +96,8 @@ def check_greedy_rows(device):
     rows[4, 0, 30] = INF
     drafts = rows.new_zeros(6, 0, dtype=torch.int32)
     result = distributed.verify_chain(sliced(rows), drafts, temperature=0)
-    assert result.tokens.flatten().tolist() == [5, 47, 0, 0, 0, 0]
-    assert result.status.tolist() == [0, 0, 1, 1, 1, 1]
+    assert result.tokens.flatten().tolist() == [5, 47, 46, 1, 30, 0]
+    assert result.status.tolist() == [0, 0, 1, 1, 0, 1]
 
 
 def check_bad_layouts(device):

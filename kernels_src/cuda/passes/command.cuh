@@ -28,6 +28,7 @@ struct alignas(16) Brief {
 struct Command : Brief {
   const char* p;
   const uint32_t* allowed;
+  Mending mending;
   Noise noise;
 
   const char* q;

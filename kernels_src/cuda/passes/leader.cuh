@@ -177,7 +177,7 @@ class Leader : public Traits {
     command.with_q = pass.with_q, command.draws = pass.draws, command.argmax = pass.argmax;
     command.round = round(), command.team_size = team().size, command.rank = team().rank;
     command.is_preloaded = turn_ == 0, command.rows_ahead = pass.argmax ? rows_ahead_ : 0;
-    command.allowed = p.allowed;
+    command.allowed = p.allowed, command.mending = p.mending;
     if (pass.kind != Pass::kHistogram) command.noise = pass.noise;
     if (kWithQ) command.q = q.row.data, command.q_scale = q.scale;
     if (Traits::kSkipsSiblings) command.without = pass.without;
@@ -272,14 +272,14 @@ class Leader : public Traits {
   // The tile's entries are in the cache, as the readers have just had them, and the index is not.
   SPECDEC_INLINE static float logit_of(const ScaledRow& p, const Entrant& entrant, int tile,
                                        int lane) {
-    const float logit = p.row.decode(entrant.p_bits);
+    float logit = p.row.decode(entrant.p_bits);
     if constexpr (Traits::kEdits) {
       __shared__ uint32_t room[kLanes];
       if (p.edits)
-        return edits().apply(p.node, entrant.token,
-                             entrant.seen.spread(edits().history(), tile, lane, room), logit);
+        logit = edits().apply(p.node, entrant.token,
+                              entrant.seen.spread(edits().history(), tile, lane, room), logit);
     }
-    return logit;
+    return p.mending.apply(logit);
   }
 
   SPECDEC_INLINE int race_tokens(const Pass& pass, float max, int won, Entrant entrant, float boost,

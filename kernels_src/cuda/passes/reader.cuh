@@ -114,12 +114,12 @@ class Reader : TileSource<Tile, Traits> {
         if (!(kWithQ && next.in_q)) load_extras(command().allowed, history(), next.tile, extras);
       };
       auto&& logits = editable(tile);
+      const SeenList seen = extras.seen;
       if constexpr (Traits::kEdits) {
-        const SeenList seen = extras.seen;
         if (Tile::kTwoFit && !last) load_next(tile);
         if (!in_q && takes_raw_notes()) add_raw(logits, here, raw_share);
-        if (!in_q) edit(logits, here.tile, seen);
       }
+      if (!in_q) edit(logits, here.tile, seen);
       const float own_max = logits.max(), max = warp_max(own_max);
       constexpr bool kLoadsAhead = Tile::kTwoFit && !Traits::kEdits;
       Tile ahead;
@@ -149,8 +149,10 @@ class Reader : TileSource<Tile, Traits> {
       if constexpr (kLoadsAhead) tile = ahead;
       here = next;
     }
-    if (const int rows = command().rows_ahead)
+    if (const int rows = command().rows_ahead) {
+      join(team());  // again, so that the loop need not hold the first stripe in a register
       prefetch(p_at(command().p + rows * batch_.target.row_stride), first_stripe_);
+    }
   }
 
   SPECDEC_INLINE bool takes_raw_notes() const {
@@ -188,7 +190,7 @@ class Reader : TileSource<Tile, Traits> {
     }
   }
 
-  // Works out `boost`, if it is still 0, while the loads are in flight.
+  // Works out `boost`, if it is still 0, while p is in flight. Beside q too, it would spill.
   SPECDEC_INLINE float residual_of_tile(int tile, float& boost) const {
     using Half = typename Tile::Half;
     const Command& o = command();
@@ -200,6 +202,9 @@ class Reader : TileSource<Tile, Traits> {
     for (int first = 0; first < kLaneSize; first += Half::kCount) {
       Half p_stored, q_part;
       p_stored.load(p.row, tile, first);
+      Extras extras{};
+      load_extras(o.allowed, history(), tile, extras);
+      if (boost == 0.f) boost = o.noise.lane_boost(lane_here());
       if constexpr (kWithQ) {
         if constexpr (Half::kAnyRow) {
           batch_.vocabulary_map.data ? q_part.gather(q.row, batch_.vocabulary_map, tile, first)
@@ -208,9 +213,6 @@ class Reader : TileSource<Tile, Traits> {
           q_part.load(q.row, tile, first);
         }
       }
-      Extras extras{};
-      load_extras(o.allowed, history(), tile, extras);
-      if (boost == 0.f) boost = o.noise.lane_boost(lane_here());
       p_stored.settle(p.row, tile);
       if (is_masked()) p_stored.keep(places_allowed(extras.mask) >> first);
       auto&& p_part = editable(p_stored);

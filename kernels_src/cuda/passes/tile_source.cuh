@@ -101,12 +101,15 @@ class TileSource {
     }
   }
 
+  // Applies the request's edits to logits of p, and then the row's mending.
   template <class Logits>
   SPECDEC_INLINE void edit(Logits& logits, int tile, SeenList seen, int first_place = 0) const {
     if constexpr (Traits::kEdits) {
       const Staging own{staging_ + (warp_id() - 1) * kTileSize};
       if (is_edited()) logits.edit(command().edited_node, tile, first_place, seen, own);
     }
+    if (!Traits::kDrawsChildren && SPECDEC_RARELY(command().mending.found))
+      logits.mend(command().mending);
   }
 
   SPECDEC_INLINE bool is_wanted(uint32_t stripe) const {

@@ -59,6 +59,8 @@ class AnyTile {
     }
   }
 
+  SPECDEC_INLINE void mend(Mending mending) { mend_words<Dtype::kFloat32>(words_, mending); }
+
   SPECDEC_INLINE int first_place_of(float logit) const { return scan_for(*this, logit); }
 
   SPECDEC_INLINE void settle(const Row& row, int) {

@@ -3,6 +3,7 @@
 //   load(row, tile, first_place)  starts the loads of kCount places, without waiting for them
 //   settle(row, tile)             comes before any use
 //   keep(places)                  makes the places without a bit impossible
+//   mend(mending)                 applies it to every logit
 //   [place], at(place), max()     the logits; only `at` takes a place that is not a constant
 //   first_place_of(logit)         or kCount and up if there is none
 #pragma once
@@ -86,6 +87,31 @@ SPECDEC_INLINE void load_vectors(uint32_t* words, const Row& row, int tile, int 
   }
 }
 
+// `Mending::apply` for logits as they are stored. With a loop for each case, it needs no register.
+template <Dtype kDtype, int kWords>
+SPECDEC_INLINE void mend_words(uint32_t (&words)[kWords], Mending mending) {
+  constexpr bool kPairs = kDtype != Dtype::kFloat32;
+  const uint32_t blank = Row{nullptr, 0, 0, kDtype, false}.blank() * (kPairs ? 0x10001u : 1u);
+  if (mending.has_infinity()) {
+    const uint32_t infinity = blank & (kPairs ? 0x7fff7fffu : 0x7fffffffu);
+#pragma unroll
+    for (uint32_t& word : words)
+      word = kPairs ? blank & __vcmpne2(word, infinity) : word == infinity ? 0 : blank;
+    return;
+  }
+#pragma unroll
+  for (uint32_t& word : words) {
+    const uint32_t stored = word;
+    if constexpr (kDtype == Dtype::kBFloat16) {
+      asm("max.bf16x2 %0, %1, %2;" : "=r"(word) : "r"(stored), "r"(blank));
+    } else if constexpr (kDtype == Dtype::kFloat16) {
+      asm("max.f16x2 %0, %1, %2;" : "=r"(word) : "r"(stored), "r"(blank));
+    } else {
+      word = __float_as_uint(fmaxf(__uint_as_float(stored), -INFINITY));
+    }
+  }
+}
+
 // words[index], without moving them out of the registers.
 template <int kCount>
 SPECDEC_INLINE uint32_t select_word(const uint32_t* words, int index) {
@@ -154,6 +180,8 @@ class PackedTile {
       for (int i = 0; i < kCount; ++i) words_[i] = places >> i & 1 ? words_[i] : blank();
     }
   }
+
+  SPECDEC_INLINE void mend(Mending mending) { mend_words<kDtype>(words_, mending); }
 
   SPECDEC_INLINE int first_place_of(float logit) const {
 #if __CUDA_ARCH__ >= 900

@@ -115,7 +115,7 @@ struct WarpLanes {
   // Each lane has several values in flight, for which it may repeat the last.
   template <class Value>
   SPECDEC_INLINE static int largest(int count, Value value) {
-    constexpr int kAtOnce = 6;
+    constexpr int kAtOnce = 4;
     int most = 0;
 #pragma unroll 1
     for (int first = 0; first < count; first += kAtOnce * kLanes) {

@@ -77,7 +77,7 @@ struct VllmInputs {
   int drafts;
   int64_t rows, slots, cache_rows;
   Ids row_tokens, row_positions, cu_rows, request_slots, cache_row_of_slot;
-  Setting slot_temperatures, slot_seeds;
+  Setting slot_temperatures, slot_draft_temperatures, slot_seeds;
   int64_t* tokens;                           // [B, K]
   int64_t *seeds, *offsets, *draft_rows;     // [B]
   float *temperatures, *draft_temperatures;  // [B]
@@ -99,7 +99,7 @@ struct VllmInputs {
       }
       const float temperature = has_slot ? slot_temperatures.at(slot).load().real() : 0.f;
       temperatures[request] = temperature > 0.f;  // the target's logits are divided by it already
-      draft_temperatures[request] = temperature;
+      draft_temperatures[request] = has_slot ? slot_draft_temperatures.at(slot).load().real() : 0.f;
       seeds[request] = has_slot ? slot_seeds.at(slot).load().integer() : 0;
       offsets[request] = has_rows ? uint64_t(row_positions.get(first, 0)) + 1 : 0;
       draft_rows[request] = has_drafts ? row : 0;

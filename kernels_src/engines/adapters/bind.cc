@@ -35,18 +35,20 @@ void vllm_inputs(PackedArgs values) {
   TaskCall call(values, "target_logits");
   const Argument row_tokens = call.next("draft_sampled"), cu_rows = call.next("cu_num_logits"),
                  positions = call.next("pos"), slots = call.next("idx_mapping"),
-                 temperature = call.next("temperature"), seed = call.next("seed"),
+                 temperature = call.next("temperature"),
+                 draft_temperature = call.next("draft_temperature"), seed = call.next("seed"),
                  mapping = call.next("draft_logits_cache.row_mapping");
   const int64_t requests = cu_rows.size(0) - 1, rows = call.main.size(0);
   row_tokens.expect_shape({rows}), positions.expect_shape({rows}), slots.expect_shape({requests});
   if (temperature.rank() != 1) temperature.bad_shape("[slots]");
   const int64_t slot_count = temperature.size(0);
-  seed.expect_shape({slot_count});
+  draft_temperature.expect_shape({slot_count}), seed.expect_shape({slot_count});
   if (mapping.is_given()) mapping.expect_shape({slot_count});
   call.apply(VllmInputs{call.next_as<int>(), rows, slot_count, call.next_as<int64_t>(),
                         row_tokens.ids(), positions.ids(), cu_rows.ids(), slots.ids(),
                         mapping.is_given() ? mapping.ids() : Ids{},
                         temperature.one_each(temperature.reals(), slot_count),
+                        draft_temperature.one_each(draft_temperature.reals(), slot_count),
                         seed.one_each(seed.integers(), slot_count), call.own<int64_t>(),
                         call.own<int64_t>(), call.own<int64_t>(), call.own<int64_t>(),
                         call.own<float>(), call.own<float>()},

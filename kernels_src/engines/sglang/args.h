@@ -54,54 +54,22 @@ struct SglangPenalties {
         Lanes::first(0, penalised, [&](int i) { return requests.get(i, 0) == request; });
     int64_t index = found == kNone ? kNone : indices.get(found, 0);
     if (index >= capacity) index = kNone;
-    TileHistory& own = history.of_slot(request).tiles[tile];
-    Lanes::each(1, [&](int) { own.length = own.is_spoiled = 0; });
-    // A reader loads this many entries before it knows the length.
-    Lanes::each(2 * kLanes, [&](int i) { own.list[i] = {0}; });
-    if (index >= 0) list_tile<Lanes>(counts + index * vocabulary_size, tile, own);
+    history.of_slot(request).fill_tile<Lanes>(tile, vocabulary_size, [&](int token) {
+      return Seen::of(index < 0 ? 0 : counts[index * vocabulary_size + token], false);
+    });
     if (tile == 0) gather_settings<Lanes>(request, index);
   }
 
  private:
-  // A lane takes every 32nd token, so that the warp's loads coalesce.
-  template <class Lanes>
-  SPECDEC_INLINE void list_tile(const int32_t* row, int tile, TileHistory& own) const {
-    uint32_t seen = 0;
-    const auto count_seen = [&](int lane) {
-      int count = seen = 0;
-      SPECDEC_UNROLL
-      for (int i = 0; i < kLaneSize; ++i) {
-        const int token = token_at<1>(tile, lane, i);
-        const bool is_seen =
-            (row[lesser(token, vocabulary_size - 1)] > 0) & (token < vocabulary_size);
-        seen |= uint32_t(is_seen) << i, count += is_seen;
-      }
-      return count;
-    };
-    Lanes::scan(kLanes, count_seen, [&](int lane, int64_t end) {
-      if (lane == kLanes - 1) own.length = uint32_t(end);
-      SPECDEC_UNROLL
-      for (int i = 0; i < kLaneSize; ++i) own.index[token_at<1>(0, lane, i)] = 0;
-      SPECDEC_NO_UNROLL
-      for (int i = 0; seen; ++i, seen >>= 1) {
-        if (!(seen & 1)) continue;
-        const int place = token_at<1>(0, lane, i);
-        const uint32_t count = lesser<uint32_t>(row[tile * kTileSize + place], ~0u / Seen::kOnce);
-        own.index[place] = uint16_t(end);
-        own.list[--end] = {count * Seen::kOnce + place};
-      }
-    });
-  }
-
   template <class Lanes>
   SPECDEC_INLINE void gather_settings(int64_t request, int64_t index) const {
     const int missing =
         index < 0 ? 0 : greater(parameters[3 * capacity + index] - lengths[index], 0);
     Lanes::each(4, [&](int row) {
       const int32_t off = row == 2 ? bit_cast<int32_t>(1.f) : 0;
-      settings[row * batch + request] = row == 3    ? missing
-                                        : index < 0 ? off
-                                                    : parameters[row * capacity + index];
+      const int32_t bits = index < 0 ? off : parameters[row * capacity + index];
+      // A repetition penalty that has underflowed becomes the least positive float.
+      settings[row * batch + request] = row == 3 ? missing : row == 2 ? greater(bits, 1) : bits;
     });
     Lanes::each(stop_count, [&](int i) {
       const int64_t token = missing ? stop_ids[index * stop_count + i] : kNone;

@@ -41,7 +41,6 @@ struct VllmBatch {
 // `settings` go by slot. `cu_rows`, `slots`, `tokens` and the outputs of the base are not used.
 struct VllmArgs : VerifyArgs {
   VllmBatch batch;
-  int vocabulary_size;  // of the logits. `target` has only the ids that the drafter has too.
 
   // With edits, by slot: the lengths of its lists of biases and of stop tokens, which are not
   // padded. The setting `min_tokens` is the least length of the whole text, with its prompt.
@@ -76,8 +75,8 @@ SPECDEC_INLINE void read_edits(const VllmArgs& args, int64_t slot, int64_t lengt
     tables.stops.count = lesser<int>(tables.stops.count, args.list_lengths.get(slot, 1));
   }
   values.integer[kMinTokens] -= length;
-  Lanes::store(edits, Edits::read<Lanes>(tables, slot, args.convention, args.vocabulary_size, nodes,
-                                         true, is_spoiled, values));
+  Lanes::store(edits, Edits::read<Lanes>(tables, slot, args.convention, args.target.first.size,
+                                         nodes, true, is_spoiled, values));
 }
 
 // Also fills `nodes`, and `edits` if the settings for those are among `names`. `settings_of(slot)`
@@ -175,13 +174,6 @@ SPECDEC_INLINE void complete_description(const VllmArgs& args, const Emitted& em
     }
     ids.set(0, end + i, unused);
   });
-}
-
-// As in vLLM, log-probabilities count the ids that the drafter lacks, which the notes do not.
-inline VllmArgs as_described(VllmArgs args) {
-  if (args.target.first.size < args.vocabulary_size) args.notes = {};
-  args.target.first.size = args.vocabulary_size;
-  return args;
 }
 
 void run(const VllmArgs& args, const Launch& launch);

@@ -59,7 +59,7 @@ void verify(PackedArgs values) {
   call.args.requests = batch.items;
   call.args.nodes = call.next_as<int>();
   call.args.target = {call.logits.row(), 0, call.logits.stride(0)};
-  const int size = call.args.token_limit = call.args.target.first.size;
+  call.args.token_limit = call.args.target.first.size;
   call.args.drafting = Drafting::kWithReplacement;
   call.args.rule = call.next_as<bool>() ? Rule::kBlock : Rule::kToken;
   call.read_settings_of_slots(batch.slot_count);
@@ -71,14 +71,13 @@ void verify(PackedArgs values) {
     const Row first = draft.row();
     draft.expect_shape({rows, call.args.nodes - 1, first.size});
     call.args.draft = {first, draft.stride(0), draft.stride(1)};
-    // Only ids in both vocabularies count.
-    call.args.token_limit = lesser(size, first.size);
-    call.args.target.first.size = call.args.draft.first.size = call.args.token_limit;
+    call.args.token_limit = greater(call.args.token_limit, first.size);
   }
   const Argument owners = call.next("inverse_row_mapping");
   call.read_setting(kDraftTemperature, call.next("draft_temperature"));
 
-  VllmArgs args{call.args, batch, size};
+  VllmArgs args{call.args, batch};
+  args.takes_general_kernel = batch.copy_rows.data && args.has_q();
   const Argument lengths = call.next("list_lengths"), described = call.next("is_described");
   if (args.has_edits) args.list_lengths = lengths.ids_for_each(batch.slot_count, 2);
   if (described.is_given()) {
@@ -101,6 +100,27 @@ void verify(PackedArgs values) {
   if (described.is_given()) read_description(call, batch.rows, args.logprobs);
   call.read_notes(args);
   if (batch.items > 0) run(args, call.launch());
+}
+
+void admit(PackedArgs values) {
+  Arguments call(values, "the new slots");
+  const Argument counts = call.next("output_bin_counts"), bits = call.next("prompt_bin_mask"),
+                 lengths = call.next("prefill_len"), table = call.next_written("the history");
+  const int64_t slots = table.size(0), size = counts.size(-1);
+  if (counts.size(0) != slots || tile_count(size) != table.size(1))
+    counts.bad_shape("[slots, V], like the history");
+  bits.expect_shape({slots, (size + 31) / 32});
+  const VllmAdmission task{call.main.ids(),
+                           counts.ids(),
+                           bits.ids(),
+                           at_least(lengths, slots),
+                           call.next_output<int32_t>("counted", {slots}),
+                           slots,
+                           int(size),
+                           table.history()};
+  const int64_t items = call.main.size(0) * table.size(1);
+  if (items > kMaxRequests) call.main.bad_value(too_many_rows());
+  if (items > 0) run(task, items, call.launch());
 }
 
 void catch_up(PackedArgs values) {
@@ -143,5 +163,6 @@ void copy_requests(PackedArgs values) {
 }  // namespace specdec
 
 SPECDEC_EXPORT(verify)
+SPECDEC_EXPORT(admit)
 SPECDEC_EXPORT(catch_up)
 SPECDEC_EXPORT(copy_requests)

@@ -6,12 +6,8 @@ namespace specdec {
 
 void run(const VllmArgs& args, const Launch& launch) { cuda::launch_verify(args, launch); }
 
-void run(const VllmCopy& task, int64_t items, const Launch& launch) {
-  cuda::for_each_item(task, items, launch);
-}
-
-void run(const VllmCatchUp& task, int64_t items, const Launch& launch) {
-  cuda::for_each_item(task, items, launch);
+void run(const VllmTask& any, int64_t items, const Launch& launch) {
+  std::visit([&](const auto& task) { cuda::for_each_item(task, items, launch); }, any);
 }
 
 }  // namespace specdec

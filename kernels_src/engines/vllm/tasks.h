@@ -1,6 +1,8 @@
 // The plugin's bookkeeping, as tasks (see cuda/runtime/for_each_item.cuh).
 #pragma once
 
+#include <variant>
+
 #include "engines/vllm/args.h"
 
 namespace specdec {
@@ -66,6 +68,28 @@ struct VllmCopy {
   }
 };
 
+// Starts the histories of the penalised requests that vLLM has just admitted, from the dense tables
+// that it has made of their texts. An item is a tile of one of those slots.
+struct VllmAdmission {
+  Ids slots;
+  Ids counts, prompt_bits, prefill_lens;  // by slot
+  Output<int32_t> counted;                // as in `VllmCatchUp`
+  int64_t slot_count;
+  int vocabulary_size;
+  History table;
+
+  template <class Lanes>
+  SPECDEC_INLINE void apply(int64_t item) const {
+    const int tile = uint32_t(item) % table.tile_count;
+    const int64_t slot = slots.get(uint32_t(item) / table.tile_count, 0);
+    if (uint64_t(slot) >= uint64_t(slot_count)) return;
+    table.of_slot(slot).fill_tile<Lanes>(tile, vocabulary_size, [&](int token) {
+      return Seen::of(counts.get(slot, token), prompt_bits.get(slot, token / 32) >> token % 32 & 1);
+    });
+    if (tile == 0) Lanes::store(*counted.at(slot, 0), int32_t(prefill_lens.get(slot, 0)));
+  }
+};
+
 // Counts the tokens that vLLM has added to the texts of penalised slots since they were last
 // counted, whichever sampler drew them. An item is a request, and no two have the same slot.
 struct VllmCatchUp {
@@ -89,7 +113,8 @@ struct VllmCatchUp {
   }
 };
 
-void run(const VllmCopy& task, int64_t items, const Launch& launch);
-void run(const VllmCatchUp& task, int64_t items, const Launch& launch);
+using VllmTask = std::variant<VllmCopy, VllmAdmission, VllmCatchUp>;
+
+void run(const VllmTask& task, int64_t items, const Launch& launch);
 
 }  // namespace specdec

@@ -1,5 +1,7 @@
-// Adds emitted tokens to their slots' histories, as a task (see cuda/runtime/for_each_item.cuh).
+// Starts and extends the slots of a history, as tasks (see cuda/runtime/for_each_item.cuh).
 #pragma once
+
+#include <variant>
 
 #include "core/history.h"
 #include "core/launch.h"
@@ -7,6 +9,30 @@
 #include "rules/tree.h"
 
 namespace specdec {
+
+// Gives one slot to a new request. An item is a tile.
+struct Start {
+  // [2, V + 3]: how often each id from -2 to V is in the prompt, and in the output. The two ends
+  // stand for all ids beyond them.
+  const int32_t* counts;
+  int vocabulary_size;
+  int64_t output_length;
+  History history;
+
+  template <class Lanes>
+  SPECDEC_INLINE void apply(int64_t tile) const {
+    const int size = vocabulary_size;
+    const int32_t *prompt = counts + 2, *output = prompt + size + 3;
+    history.fill_tile<Lanes>(int(tile), size,
+                             [&](int token) { return Seen::of(output[token], prompt[token] > 0); });
+    if (tile > 0) return;
+    const int overflowed =
+        Lanes::first(0, output_length > Seen::kMostCount ? size : 0,
+                     [&](int token) { return uint32_t(output[token]) > Seen::kMostCount; });
+    const bool has_wild_ids = prompt[-2] | prompt[size] | output[-2] | output[size];
+    Lanes::store(history.tiles->is_spoiled, uint32_t(has_wild_ids || overflowed != kNone));
+  }
+};
 
 // An item is a row of `tokens`. Where rows share a slot, the first of them counts for all.
 struct Extension {
@@ -45,6 +71,8 @@ struct Extension {
   }
 };
 
-void run(const Extension& task, int64_t items, const Launch& launch);
+using HistoryTask = std::variant<Start, Extension>;
+
+void run(const HistoryTask& task, int64_t items, const Launch& launch);
 
 }  // namespace specdec

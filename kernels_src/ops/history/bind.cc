@@ -4,6 +4,18 @@
 namespace specdec {
 namespace {
 
+// specdec_jit has checked the slot, and made the counts.
+void start(PackedArgs values) {
+  TaskCall call(values, "the counts");
+  const int64_t slot = call.next_as<int64_t>(), output_length = call.next_as<int64_t>();
+  const History table = call.next_written("the history").history();
+  call.apply(Start{reinterpret_cast<const int32_t*>(call.main.data()),
+                   int(call.main.size(1)) - 3,
+                   output_length,
+                   {table.tiles + slot * table.tile_count, table.tile_count}},
+             table.tile_count);
+}
+
 // specdec_jit has checked the shape of the tokens, from which it made the status.
 void extend(PackedArgs values) {
   TaskCall call(values, "tokens");
@@ -23,4 +35,5 @@ void extend(PackedArgs values) {
 }  // namespace
 }  // namespace specdec
 
+SPECDEC_EXPORT(start)
 SPECDEC_EXPORT(extend)

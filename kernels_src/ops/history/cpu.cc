@@ -3,6 +3,8 @@
 
 namespace specdec {
 
-void run(const Extension& task, int64_t items, const Launch&) { cpu::for_each_item(task, items); }
+void run(const HistoryTask& any, int64_t items, const Launch&) {
+  std::visit([&](const auto& task) { cpu::for_each_item(task, items); }, any);
+}
 
 }  // namespace specdec

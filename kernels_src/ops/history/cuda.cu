@@ -3,8 +3,8 @@
 
 namespace specdec {
 
-void run(const Extension& task, int64_t items, const Launch& launch) {
-  cuda::for_each_item(task, items, launch);
+void run(const HistoryTask& any, int64_t items, const Launch& launch) {
+  std::visit([&](const auto& task) { cuda::for_each_item(task, items, launch); }, any);
 }
 
 }  // namespace specdec

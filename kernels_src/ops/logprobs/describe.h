@@ -25,7 +25,7 @@ SPECDEC_INLINE void describe_nothing(const LogprobArgs& out, const Emitted& at, 
   });
 }
 
-// An engine's layout overloads these three for its own arguments.
+// An engine's layout overloads these two for its own arguments.
 
 // The token is negative if there is none to describe at that depth.
 SPECDEC_INLINE Emitted emitted_at(const VerifyArgs& args, int64_t request, int depth) {
@@ -39,8 +39,6 @@ SPECDEC_INLINE void complete_description(const VerifyArgs& args, const Emitted& 
   if (emitted.token < 0) describe_nothing<Lanes>(args.logprobs, emitted, 0.f);
 }
 
-inline const VerifyArgs& as_described(const VerifyArgs& args) { return args; }
-
 // `Passes` provides what the filters and `find_likeliest` need.
 template <class Passes>
 class RowDescriber {
@@ -51,13 +49,12 @@ class RowDescriber {
 
   SPECDEC_INLINE void write() {
     if (request_.span.rows == 0) return describe_nothing<Lanes>(out_, emitted_, NAN);
-    const Pass pass = stats();
-    passes_.start(pass);
-    const float logit = pass.p.logit(emitted_.token);
-    const Reduction whole = passes_.finish(pass).p;
+    const auto row_stats = [&] { return stats(); };
+    const Reduction whole = read_mended(passes_, row_stats, row_.mending);
+    const float logit = stats().p.logit(emitted_.token);
     if (!is_finite(whole.max)) return describe_nothing<Lanes>(out_, emitted_, NAN);
     row_.p_max = whole.max, row_.p_mass = whole.mass;
-    passes_.keep_stripe_stats(pass, whole.max);
+    passes_.keep_stripe_stats(stats(), whole.max);
 
     Cut cut = cut_that_keeps(logit);
     float entropy = 0.f;
@@ -68,10 +65,9 @@ class RowDescriber {
       if (turn == 0) cut.mass = sum;
       if (turn == 1) entropy = sum * kLn2;
     }
-    const auto row_stats = [&] { return stats(); };
     const Tally tally = find_likeliest(passes_, row_stats, row_, out_.top, cut.cutoff, logit);
 
-    const float scale = pass.p.scale, log_mass = logf(cut.mass);
+    const float scale = stats().p.scale, log_mass = logf(cut.mass);
     const auto logprob = [&](float own) { return (own - row_.p_max) * scale * kLn2 - log_mass; };
     const int64_t row = emitted_.row;
     const int column = emitted_.column;
@@ -99,6 +95,7 @@ class RowDescriber {
     pass.p.row = Passes::as_compiled(batch_.target.at(request_.index, row));
     pass.p.allowed = reinterpret_cast<const uint32_t*>(batch_.allowed.at(request_.index, row).data);
     pass.p.scale = is_raw || request_.scale == 0.f ? kLog2E : request_.scale;
+    pass.p.mending = row_.mending;
     if (!is_raw && passes_.edits().any())
       pass.p.edits = &passes_.edits(), pass.p.node = emitted_.node;
     return pass;

@@ -32,7 +32,7 @@ class NotedLeader : public Leader<Tile, Traits> {
 
  private:
   SPECDEC_INLINE bool is_noted(const Pass& pass) const {
-    return notes_ && pass.kind == Pass::kRowStats;
+    return notes_ && pass.kind == Pass::kRowStats && !pass.p.mending.found;
   }
 
   const Summary* notes_;

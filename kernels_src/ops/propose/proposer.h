@@ -32,10 +32,9 @@ class Proposer {
   SPECDEC_INLINE void read_row() {
     if (request_.status || node_ >= (args_.parents.data ? args_.nodes : kMaxNodes) || !has_place())
       return;
-    const Pass pass = stats();
-    passes_.start(pass);
-    const Reduction whole = passes_.finish(pass).p;
+    const Reduction whole = read_mended(passes_, [&] { return stats(); }, opened_.mending);
     if (!is_finite(whole.max)) return;
+    const Pass pass = stats();
     opened_.p_max = whole.max, opened_.p_mass = whole.mass;
     if (!pass.argmax) {
       passes_.keep_stripe_stats(pass, whole.max);
@@ -74,7 +73,7 @@ class Proposer {
     pass.p.row = Passes::as_compiled(args_.target.at(request_.index, row_));
     pass.p.allowed = reinterpret_cast<const uint32_t*>(args_.allowed.at(request_.index, row_).data);
     pass.p.scale = is_greedy() && !pass.argmax ? kLog2E : request_.scale;
-    pass.p.vocabulary_map = args_.vocabulary_map;
+    pass.p.vocabulary_map = args_.vocabulary_map, pass.p.mending = opened_.mending;
     if constexpr (Passes::kEdits) {
       if (passes_.edits().any())
         pass.p.edits = &passes_.edits(), pass.p.node = args_.last_known(node_);

@@ -1,5 +1,5 @@
 // The tasks (see cuda/runtime/for_each_item.cuh) of a verification whose vocabulary is divided
-// among ranks. specdec_jit/_ops/shards.py does the communication.
+// among ranks. specdec_jit/_sharded does the communication.
 #pragma once
 
 #include <variant>
@@ -8,10 +8,35 @@
 
 namespace specdec {
 
-// The best token of one shard of one row, as `torch.max` gives it.
+// The best token of one shard of one row, among those that are no NaN.
 struct ShardBest {
   int64_t place;  // in the shard
-  char logit[8];  // in the logits' dtype, and a NaN if the shard has one
+  float logit;
+  int has_nan;
+};
+
+// An item is a row. Packs what `torch.max` has found, and searches again where that is a NaN.
+struct PackBests {
+  Rows rows;  // of which a request has `nodes`
+  int nodes;
+  Row maxima;  // with an entry for each item, like `places`
+  Ids places;
+  ShardBest* bests;
+
+  template <class Lanes>
+  SPECDEC_INLINE void apply(int64_t item) const {
+    ShardBest best{places.get(item, 0), maxima.logit(int(item)), false};
+    if (best.logit != best.logit) {
+      const Row row = rows.at(item / nodes, item % nodes);
+      const auto logit_at = [&](int place) { return Mending{}.apply(row.logit(place)); };
+      int key = INT32_MIN;
+      Lanes::each(row.size,
+                  [&](int i) { key = greater(key, Keys(Dtype::kFloat32).of(logit_at(i))); });
+      const float logit = Keys(Dtype::kFloat32).value(Lanes::most(key));
+      best = {Lanes::first(0, row.size, [&](int i) { return logit_at(i) == logit; }), logit, true};
+    }
+    Lanes::store(bests[item], best);
+  }
 };
 
 // How to get from one shard to the next.
@@ -43,9 +68,9 @@ struct BestOfShards {
     for (int shard = 0; shard < shards.count; ++shard) {
       const auto& own =
           *reinterpret_cast<const ShardBest*>(pass.p.row.data + shard * shards.stride);
-      const float logit = Row{own.logit, 0, 1, pass.p.row.dtype}.logit(0);
-      if (logit > best.max || logit != logit)
-        best = {logit, 1.f, int(shard * shards.width + own.place)};
+      if (own.has_nan && !pass.p.mending.has_nan()) return {{NAN}};
+      const float logit = pass.p.mending.apply(own.logit);
+      if (logit > best.max) best = {logit, 1.f, int(shard * shards.width + own.place)};
     }
     return {best};
   }
@@ -67,8 +92,7 @@ struct GreedyWalk : VerifyArgs {
     BestOfShards<Lanes> passes{shards};
     Verifier verifier(*this, request, passes, own);
     verifier.check_drafts();
-    do verifier.open(verifier.node());
-    while (verifier.advance());
+    while (!verifier.open(verifier.node()) || verifier.advance()) continue;
     verifier.write();
   }
 };
@@ -97,7 +121,7 @@ struct RaggedShares : VerifyArgs {
   }
 };
 
-using ShardTask = std::variant<GreedyWalk, RaggedShares>;
+using ShardTask = std::variant<PackBests, GreedyWalk, RaggedShares>;
 
 void run(const ShardTask& task, int64_t items, const Launch& launch);
 

@@ -8,6 +8,19 @@ void run(const GreedyWalk& task, const Launch& launch) { run(task, task.requests
 
 namespace {
 
+// specdec_jit has made the three other tensors for these logits, which are [B, N, V].
+void pack_bests(PackedArgs values) {
+  TaskCall call(values, "target_logits");
+  const Argument &logits = call.main, maxima = call.next("the maxima"),
+                 places = call.next("their places");
+  call.apply(PackBests{{logits.row(), logits.stride(0), logits.stride(1)},
+                       int(logits.size(1)),
+                       {maxima.data(), maxima.width(), int(maxima.size(0)), maxima.float_dtype()},
+                       places.ids(),
+                       call.own<ShardBest>()},
+             maxima.size(0));
+}
+
 // The logits give only the shape and the dtype. specdec_jit makes the two buffers itself.
 void verify_greedy(PackedArgs values) {
   Call call(values, "target_logits");
@@ -17,7 +30,7 @@ void verify_greedy(PackedArgs values) {
   GreedyWalk task{call.args,
                   {int(bests.size(0)), width, bests.stride(0)},
                   reinterpret_cast<Node*>(scratch.data())};
-  static_assert(sizeof(Node) == 56 && sizeof(ShardBest) == 16, "as in specdec_jit/_ops/shards.py");
+  static_assert(sizeof(Node) == 56 && sizeof(ShardBest) == 16, "as in specdec_jit/_sharded");
   task.target.first.data = bests.data(), task.target.row_stride = sizeof(ShardBest);
   task.target.request_stride = task.cu_rows.data ? 0 : task.nodes * sizeof(ShardBest);
   call.launch_with(task);
@@ -38,5 +51,6 @@ void ragged_shares(PackedArgs values) {
 }  // namespace
 }  // namespace specdec
 
+SPECDEC_EXPORT(pack_bests)
 SPECDEC_EXPORT(verify_greedy)
 SPECDEC_EXPORT(ragged_shares)

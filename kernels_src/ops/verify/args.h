@@ -26,6 +26,7 @@ struct VerifyArgs : Batch {
   bool releases_early;  // the next kernel, on a GPU
   Output<int32_t> out_tokens, out_accepted, out_status, out_nodes;
   Setting settings[kSettingCount];
+  bool settings_are_sglangs;  // see `SettingValues`
 
   bool has_filters;
   Ids stop_tokens;
@@ -36,6 +37,9 @@ struct VerifyArgs : Batch {
   bool has_edits;
   EditTables edit_tables;
   LogprobArgs logprobs;  // which take a second launch, unlike `out_logprobs`
+
+  // The calls that are rare in an engine have no tuned kernels, so that its plugin builds quickly.
+  bool takes_general_kernel;
 };
 
 void run(const VerifyArgs& args, const Launch& launch);
@@ -76,7 +80,7 @@ SPECDEC_INLINE void fill_node(const VerifyArgs& args, int n, int64_t token, int6
                               Node& node) {
   node.token = token >= Node::kUnused && token < args.token_limit ? int(token) : Node::kOutOfRange;
   node.parent = (n == 0 ? parent == kNone : uint64_t(parent) < n) ? int(parent) : Node::kOutOfRange;
-  node.opened.token = OpenedNode::kClosed;
+  node.opened.token = OpenedNode::kClosed, node.opened.mending = {};
 }
 
 SPECDEC_INLINE void read_node(const VerifyArgs& args, int64_t request, int n, bool is_tree,

@@ -60,6 +60,16 @@ void verify_tree(PackedArgs values) {
   call.verify();
 }
 
+// A chain or a tree, under the settings of SGLang's plugin.
+void verify_in_sglang(PackedArgs values) {
+  Call call(values, "target_logits");
+  VerifyArgs& args = call.args;
+  call.next_as<bool>() ? call.read_tree() : call.read_chain();
+  args.settings_are_sglangs = true;
+  args.takes_general_kernel = args.has_edits && (args.parents.data || args.draft.first.data);
+  call.verify();
+}
+
 // One rank's share of a batch, which starts at a given request. With None in place of that, the
 // arguments are checked and nothing is launched.
 void verify_share(PackedArgs values) {
@@ -79,4 +89,5 @@ SPECDEC_EXPORT(sample_indexed)
 SPECDEC_EXPORT(verify_chain)
 SPECDEC_EXPORT(verify_chain_by_draft_slot)
 SPECDEC_EXPORT(verify_tree)
+SPECDEC_EXPORT(verify_in_sglang)
 SPECDEC_EXPORT(verify_share)

@@ -8,7 +8,8 @@ namespace specdec {
 void run(const VerifyArgs& args, const Launch& launch) {
   cpu::for_each_request(args, launch, [&](cpu::Workspace& work, int64_t index) {
     const Span span = span_of(args, index);
-    SettingValues values(StoredSettings{args, index, span.slot}, settings_read(true, true));
+    SettingValues values(StoredSettings{args, index, span.slot}, settings_read(true, true),
+                         args.settings_are_sglangs);
     read_edits<cpu::OneLane>(args, span.slot, work.scratch.nodes,
                              args.edit_tables.history.is_spoiled(span.slot), values,
                              work.passes.edits());

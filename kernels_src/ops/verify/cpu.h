@@ -29,7 +29,7 @@ class Workspace {
   void verify(const Args& args, Request request) {
     Verifier<Passes> verifier(args, request, passes, scratch);
     const auto open = [&](int node) {
-      if (!scratch.nodes[node].opened.is_open()) verifier.ask_for(node), verifier.open(node);
+      while (!scratch.nodes[node].opened.is_open()) verifier.ask_for(node), verifier.open(node);
     };
     passes.draft_list().forget<OneLane>();
     verifier.check_drafts();

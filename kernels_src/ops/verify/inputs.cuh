@@ -87,7 +87,8 @@ struct Inputs {
         read_node(args, index, kLanes + n, is_tree, nodes[kLanes + n]);
       });
     }
-    SettingValues values(LaneValues<Traits>{setting}, LaneValues<Traits>::kNames);
+    SettingValues values(LaneValues<Traits>{setting}, LaneValues<Traits>::kNames,
+                         args.settings_are_sglangs);
     with_edits(span.slot, is_spoiled, values);
     return Request(args, index, span, values);
   }

@@ -94,7 +94,7 @@ SPECDEC_INLINE void verify(const Args& args, const Plan& plan, Request& request,
   if (args.wants_logprobs) prefetch_draft_logits(args, request, verifier.tree());
 
   for (Assignment next = crew.first();; ask_for(verifier, leader, next.node, plan.teams)) {
-    verifier.open(next.node);
+    if (!verifier.open(next.node)) continue;
     if (next.kind == Assignment::kOpenWithTeam && Team().rank == 0)
       crew.post(next.node, nodes[next.node].opened);
     if (next.kind != Assignment::kFinish) next = crew.next(verifier);

@@ -59,8 +59,7 @@ void launch_verify(const Args& args, const Launch& launch) {
   Kernel<Args, Plan>& kernel = kernel_in<Args>(Cubins::supplied().serving(variant_of(args)));
   // If this is missing, nothing has been launched yet.
   const char* describing = nullptr;
-  if (args.logprobs.is_wanted)
-    describing = Cubins::supplied().serving(describing_variant_of(as_described(args)));
+  if (args.logprobs.is_wanted) describing = Cubins::supplied().serving(describing_variant_of(args));
   Stream stream(launch);
   const Capacity capacity = kernel.capacity(stream);
   Plan plan{choose_teams(args, capacity, launch.schedule)};
@@ -73,7 +72,7 @@ void launch_verify(const Args& args, const Launch& launch) {
   const size_t shared_bytes = fit_staging(args, capacity, s, plan);
   kernel.launch(stream, capacity, {args.requests * s.teams, s.blocks, s.warps + 1, shared_bytes},
                 args, plan);
-  if (describing) launch_description(as_described(args), describing, stream);
+  if (describing) launch_description(args, describing, stream);
 }
 
 }  // namespace specdec::cuda

@@ -74,10 +74,11 @@ inline Packing packing_of(const VerifyArgs& args) {
   return alike ? packing : Packing::kNone;
 }
 
-// A variant's number is its features times this, plus its packing.
+// A variant's number is its features times this, plus its packing. 0 asks for the general one.
 constexpr int kPackings = 8;
 
 inline int variant_of(const VerifyArgs& args) {
+  if (args.takes_general_kernel) return 0;
   return features_of(args) * kPackings + int(packing_of(args));
 }
 

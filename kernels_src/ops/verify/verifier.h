@@ -53,17 +53,18 @@ class Verifier {
 
   // Opening a node takes these two calls, so that a GPU does nothing before it starts on the rows.
   // An unused node needs no pass. It is never reached, unless it is the root of a request that has
-  // no rows.
+  // no rows. While `open` returns false, both are to be made again.
   SPECDEC_INLINE void ask_for(int node) {
     if (tree_.is_used(node)) dists_.ask_for(node);
   }
 
-  SPECDEC_INLINE void open(int node) {
+  SPECDEC_INLINE bool open(int node) {
     OpenedNode& opened = tree_.nodes[node].opened;
-    if (!tree_.is_used(node)) return Lanes::store(opened, {});
+    if (!tree_.is_used(node)) return Lanes::store(opened, {}), true;
     const bool is_finished = finish_after(tree_.nodes[node].token, tree_.depth_of(node)) != kGoesOn;
-    dists_.open(node);
-    if (is_finished) Lanes::store(opened, {0, OpenedNode::kFinished});
+    const bool is_open = dists_.open(node);
+    if (is_finished) Lanes::store(opened, {0, {}, OpenedNode::kFinished});
+    return is_open || is_finished;
   }
 
   // Flags bad drafts and parents. It is called once, at any time before `status`.
@@ -75,7 +76,14 @@ class Verifier {
   // These hold once the walk has ended.
 
   SPECDEC_INLINE int accepted() const { return walk_.depth; }
-  SPECDEC_INLINE int status() const { return request_.status | walk_.status; }
+
+  // All lanes call this together.
+  SPECDEC_INLINE int status() const {
+    const int with_nan = Lanes::first(0, walk_.depth + 1, [&](int depth) {
+      return tree_.nodes[walk_.node_at(depth)].opened.mending.has_nan();
+    });
+    return request_.status | walk_.status | (with_nan != kNone ? kBadTarget : 0);
+  }
 
   SPECDEC_INLINE int emitted_token(int depth) const {
     return depth < walk_.depth       ? tree_.nodes[walk_.node_at(depth + 1)].token
@@ -90,9 +98,10 @@ class Verifier {
       if (!tree_.is_chain)
         args_.out_nodes.put(index, depth, depth <= walk_.depth ? walk_.node_at(depth) : -1);
     });
+    const int flags = status();
     Lanes::each(1, [&](int) {
       args_.out_accepted.put(index, 0, walk_.depth);
-      args_.out_status.put(index, 0, status());
+      args_.out_status.put(index, 0, flags);
     });
     if (args_.out_emitted.data || args_.out_finish.data) write_ending();
     if (args_.out_logprobs.data) write_logprobs();

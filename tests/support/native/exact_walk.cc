@@ -48,7 +48,7 @@ EXPORT int walk(Distributions* dists, int listed, int size, int ahead, const int
   std::vector<Node> nodes(listed);
   std::vector<PausedVisit<double>> stack(size);
   for (int n = 0; n < listed; ++n)
-    nodes[n] = {tokens[n], int16_t(parents[n]), 0, {0, OpenedNode::kClosed}};
+    nodes[n] = {tokens[n], int16_t(parents[n]), 0, {0, {}, OpenedNode::kClosed}};
   Walk<cpu::OneLane, Distributions> walk({nodes.data(), size, bool(is_chain), listed},
                                          Drafting(drafting), Rule(rule), stack.data());
   for (int n = 0; n <= ahead; ++n) {
