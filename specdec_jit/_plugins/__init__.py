@@ -1,4 +1,5 @@
 """Replaces the sampler inside serving engines. Only `_specdec_jit_plugins` imports these.
 
-Each engine has a package. `engine` and `faults` have what those share.
+Each engine has a package, in which `port` is the only module that reads the engine. `core` has what
+those packages share.
 """

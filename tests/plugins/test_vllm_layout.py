@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from edits import random_edits
-from helpers import DTYPES, as_lists, bound, chains, mixed_filters, schedule
+from helpers import DTYPES, as_lists, bound, chains, history_of, mixed_filters, pack, schedule
 from specdec_jit import Logprobs, Sampling, SparseProbs, Status, TokenHistory, verify_chain
 from specdec_jit._launch import launch
 from specdec_jit._logprobs import KINDS, new_notes
@@ -174,6 +174,30 @@ def test_so_are_its_edits_and_logprobs(device, rule, dtype, of):
     assert torch.equal(ids[:, 1:].where(is_listed, -1).int(), wanted.top_ids[chosen])
     assert all(len({*own} & {*range(2051)}) == 40 for own in ids[:, 1:].tolist())
     assert is_listed.all() == (of == "raw")
+
+
+def admitted(slots, counts, prompt_bits, lengths):
+    history, counted = TokenHistory(*counts.shape), torch.full_like(lengths, -1)
+    table_of(history).fill_(-1)  # what the last request has left
+    launch(
+        "vllm", "admit", (slots, counts, prompt_bits, lengths), (table_of(history), counted), True
+    )
+    return history, counted
+
+
+@pytest.mark.parametrize("size", [33, 1024, 2500])
+def test_one_launch_starts_the_histories_of_all_new_requests(device, size):
+    prompts, outputs = torch.randint(size, (2, 5, 40))
+    in_prompt = torch.zeros(5, size).bool().scatter(1, prompts, True)
+    counts = torch.zeros(5, size).int().scatter_add(1, outputs, torch.ones_like(outputs).int())
+    slots, lengths = torch.tensor([3, 0, 99, 4]).int(), torch.arange(5).int() + 80
+    history, counted = admitted(slots, counts, pack(in_prompt), lengths)
+    assert counted.tolist() == [80, -1, -1, 83, 84] and (table_of(history)[1:3] == -1).all()
+    wanted = table_of(history_of(prompts, outputs, size))
+    for slot in (0, 3, 4):
+        for own, tile in zip(table_of(history)[slot], wanted[slot], strict=True):
+            assert torch.equal(own[: 1 + own[0]], tile[: 1 + tile[0]])
+            assert torch.equal(own[-512:], tile[-512:])
 
 
 def test_a_history_catches_up_on_the_penalised_slots_of_the_batch(device):

@@ -1,76 +1,49 @@
 """Takes penalties and grammars out of SGLang's stages, which rewrite the logits, into a launch."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from ..._launch import launch
 from ..._ops.history import uninitialised_table
+from .port import Call, PenaltyTables, Stages
 
 _MOST_STOPS = 1024
 
 
-class Edits(NamedTuple):
-    """What SGLang's stages have left undone. Either part may be None."""
-
-    penalties: Any
-    grammar_mask: Any
-    rows: Any
-
-    def apply(self, logits: torch.Tensor) -> None:
-        """Do it in SGLang's way after all."""
-        if self.penalties is not None:
-            self.penalties.apply_verify(logits, self.rows)
-        if self.grammar_mask is not None:
-            self.grammar_mask.apply(logits)
-
-    def bitmask(self) -> torch.Tensor | None:
-        mask = self.grammar_mask
-        return mask and mask.vocab_mask.unflatten(0, (-1, self.rows.width))
-
-    def settings(self) -> dict[str, Any]:
-        tables = self.penalties and self.penalties.pool.live_tables()
-        return {} if tables is None else penalty_settings(self.penalties, tables)
+def apply_what_cannot_wait(stages: Stages) -> None:
+    """SGLang's biases touch few logits, but have to follow its penalties. A mask can be last."""
+    logits, tables, mask = stages.logits, stages.penalty_tables(), stages.grammar_mask()
+    if tables and (stages.has_biases() or tables.stop_tokens.shape[1] > _MOST_STOPS):
+        stages.apply_penalties(logits)
+    stages.apply_biases(logits)
+    # xgrammar and llguidance make a bitmask, and outlines does not.
+    if mask is not None and (mask.dtype != torch.int32 or 32 * mask.shape[-1] < logits.shape[-1]):
+        stages.apply_grammar(logits)
 
 
-def can_wait(step: Any) -> bool:
-    """Whether no later stage needs the edited logits, and nothing but the accept reads them."""
-    info = step.batch.sampling_info
-    has_later_stage = info.facts.custom_logit_processor or info.facts.sanitize
-    is_read = step.batch.return_logprob or info.sampling_mask_batch_indices is not None
-    return not (has_later_stage or is_read) and step.watermark is None
+def apply_the_rest(stages: Stages, logits: torch.Tensor) -> None:
+    """Do it in SGLang's way after all."""
+    stages.apply_penalties(logits)
+    stages.apply_grammar(logits)
 
 
-def postpone(step: Any, logits: torch.Tensor, grammar_mask: Any) -> Edits:
-    """Apply the edits that a launch cannot take, and return the others."""
-    info, rows = step.batch.sampling_info, step.rows
-    penalties, bias = info.penalties, info.logit_bias
-    tables = penalties and penalties.pool.live_tables()
-    # SGLang's biases touch few logits, but have to come after its penalties. A mask can come last.
-    if tables and (bias is not None or tables.stop_token_ids.shape[1] > _MOST_STOPS):
-        penalties.apply_verify(logits, rows)
-        penalties = None
-    if bias is not None:
-        bias.apply(logits, rows.width)
-    if grammar_mask is not None and not _is_bitmask(grammar_mask.vocab_mask, logits):
-        grammar_mask.apply(logits)
-        grammar_mask = None
-    return Edits(penalties, grammar_mask, rows)
+def with_the_rest(stages: Stages, call: Call) -> Call:
+    tables, mask = stages.penalty_tables(), stages.grammar_mask()
+    penalties = penalty_settings(tables, len(call.candidates)) if tables else {}
+    bitmask = None if mask is None else mask.unflatten(0, (-1, stages.nodes))
+    return call._replace(
+        settings=call.settings | penalties, drafting=call.drafting | {"token_bitmask": bitmask}
+    )
 
 
-def _is_bitmask(mask: torch.Tensor, logits: torch.Tensor) -> bool:
-    """xgrammar and llguidance make one, and outlines does not."""
-    return mask.dtype == torch.int32 and 32 * mask.shape[-1] >= logits.shape[-1]
-
-
-def penalty_settings(penalties: Any, tables: Any) -> dict[str, Any]:
+def penalty_settings(tables: PenaltyTables, batch: int) -> dict[str, Any]:
     """The fields of a `Sampling` with an entry for each request of the batch, in one launch."""
-    counts, batch = tables.counts, penalties.batch_size
+    counts = tables.counts
     history = uninitialised_table(batch, counts.shape[1], counts.device)
     numbers = counts.new_empty(4, batch)
-    stops = counts.new_empty(batch, tables.stop_token_ids.shape[1])
-    inputs = *tables, penalties.rows, penalties.penalty_indices
-    launch("sglang", "penalties", inputs, (history, numbers, stops), True)
+    stops = counts.new_empty(batch, tables.stop_tokens.shape[1])
+    launch("sglang", "penalties", tables, (history, numbers, stops), True)
     frequency, presence, repetition, _ = numbers.view(torch.float32)
     return {
         "frequency_penalty": frequency,

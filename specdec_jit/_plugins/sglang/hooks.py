@@ -1,57 +1,70 @@
-"""Registers the plugin's hooks, and checks in each scheduler that they have applied."""
+"""Registers the plugin's hooks, which only call SGLang's own functions until a scheduler starts."""
 
 import functools
 from typing import Any
 
-from ..engine import Unsupported
-from . import SGLANG, support
+from ..._jit.errors import BuildError
+from ..core import ranks
+from . import port, trial
+from .accepts import Plugin
+from .port import SGLANG
+
+_WORK = "verifies drafts"
 
 
 @functools.cache
-def register() -> Any:
+def register() -> Plugin | None:
     """Return the plugin, or None if it has declined. SGLang applies the hooks afterwards."""
     try:
-        support.check_release()
-        from sglang.srt.plugins.hook_registry import HookRegistry, HookType
-
-        from .accepts import Plugin
-    except (ImportError, AttributeError) as error:
-        return SGLANG.decline(SGLANG.differs(str(error)))
-    except Unsupported as reason:
-        return SGLANG.decline(reason)
-
-    plugin = Plugin()
-
-    def start(_: None, scheduler: Any) -> None:
-        missing = [name for name in plugin.hooks if _dotted(name) not in HookRegistry._patched]
-        _start(plugin, scheduler, missing)
-
-    for name, hook in plugin.hooks.items():
-        HookRegistry.register(_dotted(name), hook, HookType.AROUND)
-    HookRegistry.register(_dotted(support.START), start, HookType.AFTER)
+        plugin = Plugin(port.Release())
+        port.before_and_after_start(_call_roll, functools.partial(_start, plugin))
+        port.around(port.STAGES, plugin.run_stages)
+        port.around(port.COMMIT, plugin.commit)
+        for name in port.ACCEPTS:
+            port.around(name, functools.partial(plugin.accept, name))
+    except Exception as error:
+        SGLANG.decline(SGLANG.explain(error))
+        return None
     return plugin
 
 
-def _dotted(name: str) -> str:
-    return name.replace(":", ".")
+def _call_roll(scheduler: Any) -> None:
+    try:
+        groups = port.Server(scheduler).groups
+    except Exception:
+        return  # `_start` reports it
+    ranks.call_roll(groups)
 
 
-def _start(plugin: Any, scheduler: Any, missing: list[str]) -> None:
+def _start(plugin: Plugin, scheduler: Any) -> None:
     """This comes before SGLang sizes its KV cache and captures its graphs.
 
     Raises:
         BuildError: if the kernels are neither prebuilt nor can be compiled, which ends start-up.
     """
-    from sglang.srt.runtime_context import get_parallel
-
     try:
-        if missing:
-            raise Unsupported(f"SGLang did not apply its hook to {', '.join(missing)}")
-        support.check_server(scheduler)
-    except Unsupported as reason:
-        plugin.is_active = False
-        return SGLANG.decline(reason)
-    if scheduler.draft_worker is not None:  # only the last stage of a pipeline has one
-        plugin.warm_up(scheduler.spec_algorithm, scheduler.model_config.vocab_size, "cuda")
-        if get_parallel().tp_rank == 0:
-            SGLANG.announce("verifies drafts")
+        server = port.Server(scheduler)
+    except Exception as error:
+        return SGLANG.decline(SGLANG.explain(error))
+    refusal = ""
+    try:
+        _prepare(plugin, server)
+    except BuildError:
+        raise
+    except Exception as error:
+        refusal = SGLANG.explain(error)
+    refusal = ranks.common_refusal(server.groups, refusal, _WORK)
+    plugin.is_active = not refusal
+    if refusal:
+        SGLANG.decline(refusal)
+    elif server.verifies() and server.is_first_rank:
+        SGLANG.announce(_WORK)
+
+
+def _prepare(plugin: Plugin, server: port.Server) -> None:
+    server.check()
+    plugin.release.check_options()
+    if server.verifies():
+        plugin.warm_up(server)
+        if not SGLANG.is_tested():
+            trial.compare(plugin, server)

@@ -1,6 +1,5 @@
 """One verification, from SGLang's logits and settings to the tensors that its workers expect."""
 
-import functools
 from typing import Any
 
 import torch
@@ -9,9 +8,8 @@ from ..._launch import launch
 from ..._ops.verify import Tree, run_verification
 from ..._result import VerifyResult
 from ..._sampling import CONVENTIONS, Settings, unbound
-from ..faults import FaultLog
-from . import SGLANG
-from .edits import Edits
+from ..core.faults import FaultLog
+from .port import SGLANG, Call
 
 _CONVENTION = CONVENTIONS.index("sglang")
 
@@ -34,54 +32,27 @@ class Faults:
         self._copy.copy_(self.tensor, non_blocking=True)
 
 
-faults_on = functools.cache(Faults)
-
-
-def settings_of(info: Any, seq_lens: torch.Tensor | None) -> dict[str, Any]:
-    """SGLang writes a greedy request as top-k 1. Its seeds apply where it has `seq_lens`."""
-    facts = info.facts
-    if facts.all_greedy:
-        return {"temperature": 0.0}
-    temperature = info.temperatures.view(-1)
-    settings = {
-        "temperature": temperature * (info.top_ks > 1) if facts.any_greedy else temperature,
-        "top_k": info.top_ks if facts.need_top_k else None,
-        "top_p": info.top_ps if facts.need_top_p else None,
-        "min_p": info.min_ps if facts.need_min_p else None,
-    }
-    if info.sampling_seeds is not None and seq_lens is not None:
-        settings |= {"seed": info.sampling_seeds.view(torch.int64), "offset": seq_lens}
-    return settings
-
-
-def verify(
-    logits: torch.Tensor,
-    candidates: torch.Tensor,
-    settings: dict[str, Any],
-    edits: Edits | None,
-    links: tuple[torch.Tensor, torch.Tensor] | None = None,
-    **drafting: Any,
-) -> VerifyResult:
-    """`candidates` are [B, N] with the root, and `links` are None for chains."""
+def verify(call: Call) -> VerifyResult:
+    candidates = call.candidates
     tree: Tree = ()
-    if links is not None:
+    if call.links is not None:
         parents = candidates.new_empty(candidates.shape, dtype=torch.int32)
-        launch("sglang", "parents", links, (parents,), True)
+        launch("sglang", "parents", call.links, (parents,), True)
         tree = parents, None, 0
-    if edits is not None:
-        settings = settings | edits.settings()
-        drafting["token_bitmask"] = edits.bitmask()
     return run_verification(
-        "verify_tree" if tree else "verify_chain",
-        logits.view(*candidates.shape, -1),
+        "verify_in_sglang",
+        call.logits.view(*candidates.shape, -1),
         candidates if tree else candidates[:, 1:],
-        unbound(Settings(**settings, convention=_CONVENTION)),
+        unbound(Settings(**call.settings, convention=_CONVENTION)),
         tree,
-        **drafting,
+        leading=(len(tree) > 0,),
+        **call.drafting,
     )
 
 
-def tree_outputs(result: VerifyResult, depths: int) -> tuple[torch.Tensor, tuple[Any, ...]]:
+def tree_outputs(
+    result: VerifyResult, depths: int, faults: Faults
+) -> tuple[torch.Tensor, tuple[Any, ...]]:
     """Return one buffer, and in it `predict`, `accept_lens` and `accept_index`."""
     batch, nodes = result.tokens.shape
     # Triton compiles a kernel again for each alignment of its arguments.
@@ -91,21 +62,21 @@ def tree_outputs(result: VerifyResult, depths: int) -> tuple[torch.Tensor, tuple
     predict = buffer.as_strided((batch * nodes,), (1,))
     lengths = buffer.as_strided((batch,), (1,), lengths_at)
     rows = buffer.as_strided((batch, depths), (depths, 1), rows_at)
-    inputs = *_fields_of(result), depths, result.nodes
+    inputs = *_fields_of(result, faults), depths, result.nodes
     launch("sglang", "tree_outputs", inputs, (predict, rows, lengths), True)
     return buffer, (predict, lengths, rows)
 
 
-def block_outputs(result: VerifyResult, most_tokens: torch.Tensor | None) -> tuple[Any, ...]:
+def block_outputs(
+    result: VerifyResult, most_tokens: torch.Tensor | None, faults: Faults
+) -> tuple[Any, ...]:
     """Return the accepted drafts, the token after them, and the drafts that the cutoff trimmed."""
     kinds = torch.int32, torch.int64, torch.int32
     outputs = tuple(torch.empty_like(result.status, dtype=kind) for kind in kinds)
-    launch("sglang", "block_outputs", (*_fields_of(result), most_tokens), outputs, True)
+    launch("sglang", "block_outputs", (*_fields_of(result, faults), most_tokens), outputs, True)
     return outputs
 
 
-def _fields_of(result: VerifyResult) -> tuple[Any, ...]:
+def _fields_of(result: VerifyResult, faults: Faults) -> tuple[Any, ...]:
     """In the order of `SglangResult` in engines/sglang/args.h."""
-    faults = faults_on(result.tokens.device)
-    faults.report()
     return result.tokens, result.num_accepted, result.num_emitted, result.status, faults.tensor

@@ -1,10 +1,6 @@
 """The vLLM plugin.
 
-`hooks` attaches it to a worker that `support` has checked. `sampler` then stands in for vLLM's
-samplers. A `step` takes each request's settings and route from `slots`, and hands a `part` of the
-batch to vLLM's own code where it has to. `penalties` keeps the histories that its launch needs.
+`port` is all that it knows of vLLM. `hooks` attaches it to a worker, on an untested release after a
+`trial`. `sampler` then stands in for vLLM's samplers. A `step` takes each request's settings and
+route from `slots`, and hands a `part` of the batch to vLLM's own code where it has to.
 """
-
-from ..engine import Engine
-
-VLLM = Engine("vLLM", written_for="0.35")

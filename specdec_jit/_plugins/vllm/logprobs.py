@@ -1,20 +1,16 @@
 """Gathers the log-probabilities of a step in vLLM's layout, from our launch and from its code."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import torch
-from vllm.v1.outputs import LogprobsTensors
-from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 
 from ..._logprobs import KINDS
-from .part import Batch, Part
-
-if TYPE_CHECKING:
-    from .sampler import Plugin
+from .part import Part
+from .port import Batch, Samplers, Scores
+from .slots import Slots
 
 # The last inputs and the last outputs of `verify` in engines/vllm/bind.cc.
-Description = tuple[tuple[Any, ...], list[torch.Tensor]]
+Description = tuple[tuple[Any, ...], Scores]
 
 
 class Logprobs:
@@ -25,17 +21,19 @@ class Logprobs:
             logits, or 0, for the kernel to fill in.
     """
 
-    def __init__(self, plugin: "Plugin", batch: Batch, is_scored: bool) -> None:
-        self._sampler, self._slots, self._batch = plugin.sampler, plugin.slots, batch
-        dimensions: Any = self._sampler.get_logprobs_dims(batch.inputs.idx_mapping_np) or (0, 0)
-        self._top, self._chosen_ids = dimensions
+    def __init__(self, samplers: Samplers, slots: Slots, batch: Batch, vllm_scores: bool) -> None:
+        self._samplers, self._slots, self._batch = samplers, slots, batch
+        self._top, self._chosen_ids = samplers.calls.listed_counts(batch)
         self._columns = 1 + max(self._top, self._chosen_ids)
         # One more row stands for the rows that pad a part.
-        self._rows = len(batch.logits) + is_scored
+        self._rows = len(batch.logits) + vllm_scores
         self.row_tokens: Any = None
-        if is_scored:
+        if vllm_scores:
             self.row_tokens = batch.logits.new_zeros(self._rows, dtype=torch.int64)
-        self._tensors: list[torch.Tensor] = []
+        self._scores: Scores = ()
+
+    def is_blank(self) -> bool:
+        return not self._scores
 
     def description(self) -> Description:
         """What our launch needs to fill in its requests' rows. This comes before all else."""
@@ -43,59 +41,40 @@ class Logprobs:
         ids, values, _ = self._allocate()
         if 1 + top < self._columns:
             ids.zero_(), values.fill_(-torch.inf)
-        of = KINDS.index("raw" if self._sampler.logprobs_mode.startswith("raw") else "sampled")
-        return (self._slots.is_described, of, top), self._tensors
+        is_raw = self._samplers.state.logprobs_mode.startswith("raw")
+        return (
+            self._slots.is_scored,
+            KINDS.index("raw" if is_raw else "sampled"),
+            top,
+        ), self._scores
 
-    def add_raw(self, chosen: np.ndarray) -> None:
-        """Score the chosen requests under the batch's own logits. This comes after any part."""
-        logits, inputs = self._batch.logits, self._batch.inputs
-        if not self._tensors and not self._batch.is_worth_splitting(chosen):
-            self._add_all(logits, inputs.expanded_idx_mapping)
-            return
-        for part in self._batch.parts(chosen, logits.dtype):
-            self.add(part)
+    def add_all(self, logits: torch.Tensor, row_slots: torch.Tensor) -> None:
+        self._scores = self._score(logits, self.row_tokens[:-1], row_slots)
 
     def add(self, part: Part) -> None:
         """Score a verified part under its logits as they now are."""
         if part.is_whole_batch:
-            self._add_all(part.logits, part.row_slots)
+            self.add_all(part.logits, part.rows.row_slots)
             return
-        self.merge(part, self._score(part.logits, self.row_tokens[part.sources], part.row_slots))
+        tokens = self.row_tokens[part.sources]
+        self.merge(part, self._score(part.logits, tokens, part.rows.row_slots))
 
-    def merge(self, part: Part, scores: LogprobsTensors) -> None:
-        ids, values, ranks = scores[:3]
+    def merge(self, part: Part, scores: Scores) -> None:
+        ids, values, ranks = scores
         if missing := self._columns - ids.shape[1]:
             ids = torch.nn.functional.pad(ids, (0, missing))
             values = torch.nn.functional.pad(values, (0, missing), value=-torch.inf)
-        for whole, rows in zip(
-            self._tensors or self._allocate(), (ids, values, ranks), strict=True
-        ):
+        for whole, rows in zip(self._scores or self._allocate(), (ids, values, ranks), strict=True):
             whole.index_copy_(0, part.sources, rows)
 
-    def result(self, is_adaptive: bool) -> LogprobsTensors:
-        inputs, rows = self._batch.inputs, len(self._batch.logits)
-        tensors = self._tensors if self._rows == rows else [x[:rows] for x in self._tensors]
-        if rows == inputs.num_reqs:
-            return LogprobsTensors(*tensors)
-        if is_adaptive:
-            return LogprobsTensors(*tensors, None, inputs.cu_num_logits.clone())
-        return LogprobsTensors(*tensors, inputs.cu_num_logits_np.tolist())
+    def result(self) -> Scores:
+        rows = len(self._batch.logits)
+        return self._scores if self._rows == rows else [x[:rows] for x in self._scores]
 
-    def _allocate(self) -> list[torch.Tensor]:
+    def _allocate(self) -> Scores:
         ids = self._batch.logits.new_empty(self._rows, self._columns, dtype=torch.int64)
-        self._tensors = [ids, torch.empty_like(ids, dtype=torch.float32), ids.new_empty(self._rows)]
-        return self._tensors
+        self._scores = ids, torch.empty_like(ids, dtype=torch.float32), ids.new_empty(self._rows)
+        return self._scores
 
-    def _add_all(self, logits: torch.Tensor, slots: torch.Tensor) -> None:
-        self._tensors = list(self._score(logits, self.row_tokens[:-1], slots)[:3])
-
-    def _score(self, logits: torch.Tensor, tokens: torch.Tensor, slots: torch.Tensor) -> Any:
-        return compute_topk_scores(
-            logits,
-            self._top,
-            tokens,
-            logprob_token_ids_state=self._sampler.logprob_token_ids_state,
-            expanded_idx_mapping=slots,
-            max_per_req_token_ids=self._chosen_ids,
-            logits_mode=self._sampler.logprobs_mode.endswith("logits"),
-        )
+    def _score(self, logits: torch.Tensor, tokens: torch.Tensor, slots: torch.Tensor) -> Scores:
+        return self._samplers.calls.score(logits, tokens, slots, self._top, self._chosen_ids)

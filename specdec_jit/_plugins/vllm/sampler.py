@@ -1,96 +1,74 @@
 """Serves vLLM's steps, from raw logits to its `SamplerOutput`."""
 
-from typing import Any
-
-import torch
-from vllm.v1.worker.gpu.sample.output import SamplerOutput
-
 from ..._kernels import library
-from .drafts import DraftLists
+from .drafts import Drafter
 from .faults import Faults
-from .part import Batch
-from .slots import COPIED, PENALISED, PROCESSED, SCORED, STOCK, Slots, bits_of
-from .step import Step, Stock
+from .part import is_worth_splitting
+from .port import Batch, DraftRows, SamplerOutput, Samplers, Speculator, Stock
+from .slots import (
+    COPIED,
+    UNKNOWN,
+    VLLM_FILTERS,
+    VLLM_SAMPLES,
+    VLLM_SCORES,
+    WE_PENALISE,
+    Slots,
+    bits_of,
+)
+from .step import Step
 
 
 class Plugin:
     """Making one loads the kernels and changes nothing. `install` then cannot fail."""
 
-    def __init__(self, sampler: Any, rejection_sampler: Any, speculator: Any) -> None:
+    def __init__(self, samplers: Samplers, speculator: Speculator | None) -> None:
         """`speculator` is None unless it samples its drafts, and the plugin could do that."""
-        self.sampler, self.rejection_sampler = sampler, rejection_sampler
-        self.faults = Faults(sampler.req_states)
-        self.slots = Slots(sampler)
-        self.drafts = None
-        # vLLM's own rejection sampler needs the dense cache.
-        if speculator is not None and not self.slots.may_need_stock:
-            self.drafts = DraftLists(
-                speculator, self.slots.for_drafts, sampler.req_states.vocab_size
-            )
-        self.is_warming_up = True
-        library("vllm", self.slots.temperature.device).finish_loading()
+        self.samplers, state = samplers, samplers.state
+        library("vllm", state.device).finish_loading()
+        self.faults = Faults(samplers)
+        self.slots = Slots(samplers)
+        self._drafter = None
+        # A watermark and a replayed trace are for vLLM's own drafts.
+        if speculator is not None and not state.has_own_draws:
+            self._drafter = Drafter(speculator, self.slots.for_drafts, state.vocabulary_size)
+        self.work = f"samples tokens and {'draws and ' if self._drafter else ''}verifies drafts"
+        self._is_warming_up = False
 
     def install(self) -> None:
-        """Give the two samplers subclasses of their own, so that all else about them stays."""
-        plugin = self
-        stock_sampler: Any = type(self.sampler)
-        stock_verifier: Any = type(self.rejection_sampler)
-
-        class Sampler(stock_sampler):
-            specdec_jit = plugin
-
-            def apply_staged_writes(self) -> None:
-                super().apply_staged_writes()
-                plugin.slots.update()
-
-            def __call__(self, logits: torch.Tensor, input_batch: Any) -> SamplerOutput:
-                return plugin.serve(logits, input_batch, 0, None, super().__call__)
-
-        self.slots.watch_processors()
-        self.sampler.__class__ = Sampler
-        if self.rejection_sampler is None:
-            return
-
-        class RejectionSampler(stock_verifier):
-            def __call__(
-                self, logits: torch.Tensor, input_batch: Any, draft_logits: Any = None
-            ) -> SamplerOutput:
-                def stock(logits: torch.Tensor, inputs: Any) -> SamplerOutput:
-                    return stock_verifier.__call__(self, logits, inputs, draft_logits)
-
-                drafts = self.num_speculative_steps
-                return plugin.serve(logits, input_batch, drafts, draft_logits, stock)
-
-        self.rejection_sampler.__class__ = RejectionSampler
-        if self.drafts is not None:
-            self.drafts.install()
+        self._is_warming_up = True
+        self.samplers.install(self, self.slots.update, self.serve)
+        if self._drafter is not None:
+            self._drafter.install()
 
     def end_warm_up(self) -> None:
         self.faults.clear()  # the logits of the warm-up mean nothing
-        self.is_warming_up = False
+        self._is_warming_up = False
 
-    def serve(
-        self, logits: torch.Tensor, inputs: Any, drafts: int, draft_cache: Any, stock: Stock
-    ) -> SamplerOutput:
-        routes = self.slots.routes[inputs.idx_mapping_np]
+    def serve(self, batch: Batch, q: DraftRows, stock: Stock) -> SamplerOutput | None:
+        """Return None to leave the whole step to vLLM's own sampler."""
+        routes = self.slots.routes[batch.slots_np]
         used = bits_of(routes)
-        batch = Batch(logits, inputs, self.slots.prefill_len, drafts + 1)
-        if self.is_warming_up:
-            Step(self, batch, draft_cache, 0).warm_up()
+        if self._is_warming_up:
+            self._warm_up(batch, q, stock)
         else:
             self.faults.report()
-        if used & STOCK and not batch.is_worth_splitting(routes & STOCK > 0):
-            return stock(logits, inputs)
-        if self.slots.may_need_stock and self.is_warming_up:
-            stock(logits, inputs)  # so that it too is compiled, and its memory counted
+        if used & UNKNOWN:
+            return None
+        if used & VLLM_SAMPLES and not is_worth_splitting(batch, routes & VLLM_SAMPLES > 0):
+            return None
 
-        if used & PENALISED:
-            self.slots.penalties.catch_up(inputs.idx_mapping)
-        step = Step(self, batch, draft_cache, used)
+        if used & WE_PENALISE:
+            self.slots.penalties.catch_up(batch.slots)
+        step = Step(self.samplers, self.slots, self.faults, batch, q, used)
         if used & COPIED:
             step.serve_by_route(routes, stock)
         else:
             step.verify_in_place(used)
-        if step.logprobs is not None and used & SCORED:
-            step.logprobs.add_raw(routes & (SCORED | PROCESSED | STOCK) == SCORED)
+        if used & VLLM_SCORES:
+            step.score_raw(routes & (VLLM_SCORES | VLLM_FILTERS | VLLM_SAMPLES) == VLLM_SCORES)
         return step.output()
+
+    def _warm_up(self, batch: Batch, q: DraftRows, stock: Stock) -> None:
+        Step(self.samplers, self.slots, self.faults, batch, q, 0).warm_up()
+        if self.samplers.state.has_own_draws or self.samplers.has_unknowns():
+            stock(batch.logits, batch.inputs)  # so that it too is compiled, and its memory counted

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from bench.made_up import LOOPBACK
+from specdec_jit._plugins.sglang.step import Faults
 
 os.environ.update(LOOPBACK, SPECDEC_JIT_PLUGIN="1")
 
@@ -40,8 +41,20 @@ def server(plugin):
         torch.device("cuda" if torch.cuda.is_available() else "cpu"),
         torch.compiler.set_stance("force_eager"),
     ):
+        plugin.is_active, plugin.faults = True, Faults(torch.get_default_device())
         yield lambda **options: get_context().override("test", **options)
-    plugin.is_active = True
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    """Without a GPU, the CPU passes for one."""
+
+    class Cpu(str):
+        def __eq__(self, other):
+            return other in ("cpu", "cuda")
+
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
+    return "cuda" if torch.cuda.is_available() else Cpu("cpu")
 
 
 @pytest.fixture

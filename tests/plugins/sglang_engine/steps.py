@@ -82,6 +82,7 @@ class Step:
 
     def __init__(self, kind, logits, tokens, settings, parents=None, q=None, mask=None, seeds=None):
         self.kind, self.tokens, self.q, self.mask = kind, tokens, q, mask
+        self.bounds = Fields(max_top_k=None, uniform_top_k_value=None)
         batch, nodes, size = logits.shape
         self.logits = logits.flatten(0, 1).clone()
         self.info = sampling_info(settings, size, seeds, mask is not None)
@@ -134,10 +135,10 @@ class Step:
 
     def accept_block(self, is_block=False, cutoff=None):
         common = {"candidates": self.tokens, "sampling_info": self.info}
-        drafts, bounds = self.tokens.shape[1] - 1, Fields(max_top_k=None, uniform_top_k_value=None)
+        drafts, bounds = self.tokens.shape[1] - 1, self.bounds
         if self.kind == "dflash":
             accept = dflash_utils.compute_dflash_sampling_correct_drafts_and_bonus
-            return accept(**common, next_token_logits=self.logits)
+            return accept(**common, next_token_logits=self.logits, **vars(bounds))
         if self.kind == "selector":
             probs, ids = self.q.topk(int(self.q.count_nonzero(-1).max()))
             return dflash_worker_v2.DFlashWorkerV2._selector_sampling_accept(

@@ -1,18 +1,20 @@
 """SGLang's own functions with the hooks applied. Its own kernels can run only on a GPU."""
 
 import random
+from types import SimpleNamespace as Fields
 from unittest import mock
 
 import msgspec
 import pytest
 import torch
+from sglang.srt.sampling.sampling_batch_info import SamplingFacts
+from sglang.srt.speculative import eagle_post_verify_graphs
 from steps import BLOCKS, DEFAULTS, TREES, WITH_Q, Step
 
 import oracle
-from helpers import NAN, draw, follows, pack, random_parents
-from specdec_jit._plugins import faults
-from specdec_jit._plugins.sglang import step as plugin_step
-from specdec_jit._plugins.sglang import support
+from helpers import INF, NAN, draw, follows, pack, random_parents
+from specdec_jit._plugins.core import faults
+from specdec_jit._plugins.sglang.port import names
 
 KINDS = TREES + BLOCKS
 VARIANTS = ["plugin", pytest.param("stock", marks=pytest.mark.gpu)]
@@ -95,7 +97,7 @@ def test_two_tokens_follow_sglangs_law(kind, is_block, variant, plugin, server):
 
 @pytest.mark.parametrize("with_bias", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
-def test_edits_in_the_launch_equal_those_of_sglangs_stages(kind, with_bias, server):
+def test_edits_in_the_launch_equal_those_of_sglangs_stages(kind, with_bias, plugin, server):
     mask = pack(torch.rand(60, 5, 3000) < 0.8)
     make, logits, *_ = made(kind, server, random_requests(60, with_bias), mask=mask)
     steps, texts = [make(), make()], []
@@ -110,7 +112,7 @@ def test_edits_in_the_launch_equal_those_of_sglangs_stages(kind, with_bias, serv
     assert (texts[0][:, 1] >= 0).sum() > 5 and (texts[0][:, 2] >= 0).any()
     is_untouched = [torch.equal(step.logits, logits.flatten(0, 1)) for step in steps]
     assert is_untouched == [not with_bias, False]
-    assert not plugin_step.faults_on(logits.device).tensor.any()
+    assert not plugin.faults.tensor.any()
 
 
 def test_seeded_requests_depend_on_their_seed_and_length_alone(server):
@@ -141,14 +143,16 @@ def test_a_step_that_falls_back_gets_its_postponed_edits(plugin, server):
     step.run_stages()
     too_long = torch.zeros(20, 4, 257)
     given = {"candidate_ids": too_long, "q_rows": too_long, "next_token_logits": step.logits}
-    accept = plugin.hooks[support.SELECTOR]
-    assert accept(stock, None, sampling_info=step.info, **given) is stock.return_value
+    assert (
+        plugin.accept(names.SELECTOR, stock, None, sampling_info=step.info, **given)
+        is stock.return_value
+    )
     plugin.is_active = False
     edited.run_stages()
     assert torch.equal(step.logits, edited.logits)
 
 
-@pytest.mark.parametrize("cause", ["threshold", "watermark", "shards", "no q"])
+@pytest.mark.parametrize("cause", ["threshold", "watermark", "masks", "shards", "no q"])
 def test_what_the_plugin_cannot_do_goes_to_sglang(cause, plugin, server):
     step, stock = made("sampled chain", server, [{}])[0](), mock.Mock()
     given = {"verify_input": step.drafts, "sampling_info": step.info, "vocab_shard": None}
@@ -156,12 +160,65 @@ def test_what_the_plugin_cannot_do_goes_to_sglang(cause, plugin, server):
         server(speculative_accept_threshold_acc=0.5)
     elif cause == "watermark":
         step.info.facts = msgspec.structs.replace(step.info.facts, watermark=True)
+    elif cause == "masks":
+        step.info.sampling_mask_batch_indices = torch.tensor([0])
     elif cause == "shards":
         given["vocab_shard"] = object()
     else:
         step.drafts.draft_probs = None
-    accept = plugin.hooks[support.EAGLE]
-    assert accept(stock, next_token_logits=step.logits, **given) is stock.return_value
+    given["next_token_logits"] = step.logits
+    assert plugin.accept(names.EAGLE, stock, **given) is stock.return_value
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", BLOCKS)
+def test_a_request_for_sampling_masks_keeps_sglangs_cut_among_ties(kind, plugin, server):
+    logits, tokens = torch.zeros(4000, 2, 64), torch.ones(4000, 2).long()
+    logits[..., :19], q = 1, torch.full((4000, 1, 64), 1 / 64) if kind in WITH_Q else None
+    kept = []
+    for mask_rows in (None, torch.tensor([0])):
+        step = Step(kind, logits, tokens * 3, [{"top_k": 20}] * 4000, q=q)
+        step.info.sampling_mask_batch_indices = mask_rows
+        step.bounds.max_top_k = step.bounds.uniform_top_k_value = 20
+        kept.append(int((step.run().unique() >= 0).sum()))
+    assert kept == [64, 20]
+
+
+def test_greedy_ties_go_to_the_lowest_id_in_a_post_verify_graph(server):
+    """Such a graph does not know that some request is greedy."""
+    logits = torch.zeros(50, 2, 64).index_fill(2, torch.tensor([7, 9, 30]), 5)
+    step = Step("chain", logits, torch.zeros(50, 2).long(), [{"top_k": 1}] * 49 + [{}])
+    slot = Fields(
+        staged={"temperatures": step.info.temperatures, "top_ks": step.info.top_ks}
+        | {"draft_tokens": step.drafts.draft_token, "seq_lens": step.batch.seq_lens}
+        | {name: value for name, value in vars(step.drafts).items() if "retrieve" in name}
+        | {"req_pool_indices": None},
+        facts=SamplingFacts(need_top_k=True),
+        **{"tokens_per_request": 2, "max_tree_depth": 2, "logits": step.logits},
+        **dict.fromkeys(["unused_sampling_tensor", "logits_layout", "max_top_k", "device"]),
+        return_logprob=False,
+    )
+    picks, _, path = eagle_post_verify_graphs._sample(slot, None)
+    assert picks[path[:49, 0]].tolist() == [7] * 49
+
+
+@pytest.mark.parametrize("kind", ["chain", "dflash"])
+@pytest.mark.parametrize(
+    ("extreme", "token"),
+    [
+        ({"logit_bias": {40: INF}}, 40),
+        ({"repetition_penalty": 1e-35}, 8),
+        ({"repetition_penalty": 1e-300}, 8),
+        ({"temperature": 1e39}, 20),
+    ],
+    ids=str,
+)
+def test_extreme_values_leave_the_other_settings_in_force(kind, extreme, token, plugin, server):
+    logits = torch.full((2, 2, 64), -1.0)
+    logits[..., [5, 8, 20]] = torch.tensor([9.0, 2, 3])
+    own = {"top_k": 1, "min_new_tokens": 9, "stop_token_ids": {5}, "output": [8]} | extreme
+    step = Step(kind, logits, torch.zeros(2, 2).long(), [own, {}])
+    assert step.run()[0].tolist() == [token, -1] and not plugin.faults.tensor.any()
 
 
 def test_edits_that_no_hook_has_taken_are_an_error(plugin, server, monkeypatch):
@@ -174,8 +231,7 @@ def test_edits_that_no_hook_has_taken_are_an_error(plugin, server, monkeypatch):
 
 def test_ranks_take_the_first_ones_draws_in_one_broadcast(server):
     group = mock.Mock(world_size=2)
-    with mock.patch("specdec_jit._plugins.sglang.accepts.get_parallel") as parallel:
-        parallel().tp_group = group
+    with mock.patch("specdec_jit._plugins.sglang.port.server.sampling_group", lambda: group):
         made("tree", server, [{"top_k": 1}])[0]().run()
         assert not group.broadcast.called
         (step := made("tree", server, [DEFAULTS])[0]()).run()
@@ -184,12 +240,12 @@ def test_ranks_take_the_first_ones_draws_in_one_broadcast(server):
     assert all((field == 7).all() for field in msgspec.structs.astuple(step.accept))
 
 
-def test_a_broken_row_is_counted_and_logged_at_a_later_step(server, messages, monkeypatch):
+def test_a_broken_row_is_counted_and_logged_at_a_later_step(plugin, server, messages, monkeypatch):
     monkeypatch.setattr(faults, "_SECONDS_BETWEEN_WARNINGS", 0)
-    plugin_step.faults_on.cache_clear()
     make, logits, *_ = made("chain", server, [{}] * 3)
-    logits[1:, 0, 5] = NAN
+    logits[1, 0], logits[2, 0, 5], logits[2, 0, 6] = NAN, NAN, 99
     for _ in range(3):
-        assert make().run()[1].tolist() == [0, -1, -1, -1, -1]
-    plugin_step.faults_on.cache_clear()
+        tokens = make().run()
+        plugin.commit(mock.Mock())
+        assert tokens[1:].tolist() == [[0, -1, -1, -1, -1], [6, -1, -1, -1, -1]]
     assert "flagged 2 steps" in messages()[0] and "BAD_TARGET" in messages()[0]

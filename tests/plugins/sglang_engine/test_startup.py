@@ -3,18 +3,23 @@
 from types import SimpleNamespace as Fields
 
 import pytest
+import sglang
 import torch
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.sampling import penalties
+from sglang.srt.sampling.logit_bias import LogitBiasRows
+from sglang.srt.sampling.sampling_params import SamplingParams
+from sglang.srt.sampling.verify_rows import VerifyRows
 from sglang.srt.speculative import eagle_utils, spec_utils
+from sglang.srt.speculative.eagle_info import EagleVerifyInput
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from steps import BLOCKS, TREES
 from test_accepts import made, random_requests
 
 from helpers import run_python
 from specdec_jit._jit import loader
-from specdec_jit._plugins.sglang import hooks, support
-from specdec_jit._plugins.sglang.step import faults_on
+from specdec_jit._plugins.sglang import hooks
+from specdec_jit._plugins.sglang.port import names
 
 HOOKS_APPLIED = """
 import sys
@@ -24,21 +29,20 @@ print(len(HookRegistry._patched), "specdec_jit" in sys.modules)
 """
 
 
-def start(algorithm=SpeculativeAlgorithm.EAGLE, device="cuda"):
-    """Run the hook that follows the making of a scheduler's draft worker."""
-    ((_, hook, _),) = HookRegistry._hooks[support.START.replace(":", ".")]
-    worker, model = Fields(model_runner=Fields(device=device)), Fields(vocab_size=3000)
-    hook(
-        None, Fields(spec_algorithm=algorithm, tp_worker=worker, draft_worker=1, model_config=model)
+ALGORITHMS = {"tree": "NGRAM", "dflash": "DFLASH", "selector": "DFLASH"}
+
+
+def start(device, kind="chain", algorithm=None):
+    """Run the hook around the making of a scheduler's draft worker."""
+    ((_, hook, _),) = HookRegistry._hooks[names.START.replace(":", ".")]
+    algorithm = algorithm or ALGORITHMS.get(kind, "EAGLE" if kind in TREES else "DSPARK")
+    scheduler = Fields(
+        spec_algorithm=SpeculativeAlgorithm[algorithm],
+        tp_worker=Fields(model_runner=Fields(device=device)),
+        draft_worker=1,
+        model_config=Fields(vocab_size=3000),
     )
-
-
-@pytest.fixture
-def hopper(plugin, monkeypatch):
-    """Without a GPU, the warm-up runs on the CPU."""
-    warm_up, device = plugin.warm_up, "cuda" if torch.cuda.is_available() else "cpu"
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
-    monkeypatch.setattr(plugin, "warm_up", lambda *given: warm_up(*given[:2], device))
+    hook(lambda _: None, scheduler)
 
 
 def test_nothing_changes_without_the_switch():
@@ -51,9 +55,13 @@ def test_nothing_changes_without_the_switch():
 @pytest.mark.parametrize(
     ("reason", "change"),
     [
-        ("_tree_accept takes tree", (eagle_utils, "_tree_accept", lambda tree: None)),
-        ("PenaltyTables takes window", (penalties, "PenaltyTables", lambda window: None)),
+        ("lacks verify_input", (eagle_utils, "_tree_accept", lambda tree: None)),
+        ("lacks counts", (penalties, "PenaltyTables", lambda window: None)),
+        ("another order", (LogitBiasRows, "apply", lambda self, rows_per_request, logits: None)),
         ("_tree_accept", (eagle_utils, "_tree_accept")),
+        ("VerifyRows lacks is_block", (VerifyRows, "is_block")),
+        ("EagleVerifyInput lacks tree_topk", (EagleVerifyInput, "tree_topk")),
+        ("ZeroDivisionError", (SamplingParams, "normalize", lambda *_: 1 // 0)),
     ],
 )
 def test_another_release_is_left_alone(reason, change, plugin, messages, monkeypatch):
@@ -61,34 +69,36 @@ def test_another_release_is_left_alone(reason, change, plugin, messages, monkeyp
     monkeypatch.delattr(HookRegistry, "register")
     assert hooks.register.__wrapped__() is None
     (message,) = messages()
-    assert "NOT active" in message and reason in message
+    assert f"NOT active in SGLang {sglang.__version__}" in message and reason in message
+    assert "Upgrade specdec_jit" in message
 
 
-@pytest.mark.parametrize(
-    "reason", ["did not apply", "no speculative", "NVIDIA", "SIMULATE_ACC_LEN"]
-)
+@pytest.mark.parametrize("reason", ["did not apply", "not speculate", "NVIDIA", "SIMULATE_ACC_LEN"])
 def test_it_declines_a_server_with_the_reason(
     reason, plugin, server, hopper, messages, monkeypatch
 ):
     if reason == "did not apply":
-        lost = support.DSPARK.replace(":", ".")
+        lost = names.DSPARK.replace(":", ".")
         monkeypatch.setattr(HookRegistry, "_patched", HookRegistry._patched - {lost})
     if reason == "SIMULATE_ACC_LEN":
         monkeypatch.setattr(spec_utils, reason, 3)
-    algorithm = SpeculativeAlgorithm["NONE" if reason == "no speculative" else "EAGLE"]
-    start(algorithm, "npu" if reason == "NVIDIA" else "cuda")
+    if reason == "NVIDIA":
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (7, 5))
+    plugin.is_active = False
+    start(hopper, algorithm="NONE" if reason == "not speculate" else None)
     (message,) = messages()
     assert "NOT active" in message and reason in message and not plugin.is_active
 
 
 @pytest.mark.parametrize("kind", TREES + BLOCKS)
-def test_no_kernel_is_loaded_after_start_up(kind, server, hopper, messages, monkeypatch, unload):
+def test_no_kernel_is_loaded_after_start_up(
+    kind, plugin, server, hopper, messages, monkeypatch, unload
+):
     steps = [made(kind, server, own)[0] for own in ([{}], [{"top_p": 0.5}], random_requests(9))]
-    names = {"tree": "NGRAM", "dflash": "DFLASH", "selector": "DFLASH"}
     unload()
-    start(SpeculativeAlgorithm[names.get(kind, "EAGLE" if kind in TREES else "DSPARK")])
+    start(hopper, kind)
     assert "is active" in messages()[0]
-    assert not faults_on(torch.zeros(1).device).tensor.any()
+    assert not plugin.faults.tensor.any()
     monkeypatch.delattr(loader.Loader, "load_if_cached")
     monkeypatch.delattr(loader.Loader, "load")
     assert all(step().run()[0, 0] >= 0 for step in steps)

@@ -9,6 +9,8 @@ def messages():
     """What the plugin logs. vLLM's loggers do not pass that on to pytest's."""
     lines, handler = [], logging.Handler()
     handler.emit = lambda record: lines.append(record.getMessage())
-    logging.getLogger("vllm.specdec_jit").addHandler(handler)
+    log = logging.getLogger("vllm.specdec_jit")
+    log.setLevel(logging.INFO)
+    log.addHandler(handler)
     yield lines
-    logging.getLogger("vllm.specdec_jit").removeHandler(handler)
+    log.removeHandler(handler)

@@ -114,7 +114,9 @@ def pose_as_an_h100():
 
     in_torch = IrOpPriorityConfig.with_default(["native"])
     answer(Platform, "get_default_ir_op_priority", in_torch, classmethod)
-    topk_topp_triton._SPLIT_MAX_BATCH = 0  # its kernels for small batches skip CPU tensors
+    # The filter kernel of 0.36 refuses CPU tensors, as do the older ones for small batches.
+    topk_topp_triton._SPLIT_MAX_BATCH = 0
+    answer(topk_topp_triton, "_supported_device", False)
     answer(torch.accelerator, "current_device_index memory_reserved memory_allocated", 0)
     answer(torch.accelerator, "max_memory_allocated reset_peak_memory_stats empty_host_cache", 0)
     answer(torch.accelerator, "memory_stats", {})

@@ -1,13 +1,17 @@
 """vLLM's real samplers without a model, and batches for them as its model runner makes them."""
 
+import contextlib
 import dataclasses
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
 from platform_setup import DEVICE
-from vllm import SamplingParams
+from vllm import sampling_params
+from vllm.config import SpeculativeConfig
 from vllm.config.watermarking import WatermarkConfig
+from vllm.distributed import parallel_state
 from vllm.v1.watermarking import create_watermarker
 from vllm.v1.watermarking.gpu_sampler import GPUWatermarkSampler
 from vllm.v1.worker.gpu.input_batch import InputBatch, InputBuffers, post_update
@@ -17,19 +21,46 @@ from vllm.v1.worker.gpu.spec_decode.draft_logits import DraftLogitsCache
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import RejectionSampler
 from vllm.v1.worker.gpu.states import RequestState
 
+from specdec_jit._plugins.vllm import hooks
+
 DRAFTS = 3
 THINK, END_THINK = 1, 2
+SCALES_DRAFTS = hasattr(SpeculativeConfig, "draft_temperature_scale")
 
 
-def make_worker(size, slots=12, method="standard", sampled=False, adaptive=False, **options):
-    """What the plugin sees of a worker that has loaded its model."""
+@dataclasses.dataclass
+class SpeculationConfig:
+    num_speculative_tokens: int
+    enable_adaptive_verification: bool = False
+    rejection_sample_method: str = "standard"
+    draft_temperature_scale: float | None = None
+    synthetic_acceptance_rates: tuple = (0.5,) * DRAFTS
+    fly_window_size: int | None = None
+    fly_entropy_threshold: float = 0.3
+    fly_entropy_top_k: int = 3
+
+
+@dataclasses.dataclass
+class Config:
+    speculative_config: SpeculationConfig
+    reasoning_config: object
+    model_config: object
+
+
+def make_worker(
+    size, slots=12, method="standard", sampled=False, adaptive=False, scale=None, **options
+):
+    """What the plugin sees of a worker."""
     requests = RequestState(slots, 64, 64, DRAFTS, size, DEVICE)
     reasoning = SimpleNamespace(
         reasoning_start_token_ids=[THINK],
         reasoning_end_token_ids=[END_THINK],
         natural_reasoning_end_token_ids=[END_THINK],
     )
-    arguments = SimpleNamespace(reasoning_config=reasoning), slots, size, DEVICE, requests
+    speculation = SpeculationConfig(DRAFTS, adaptive, method, scale)
+    speculation.fly_window_size = 2 if method == "fly" else None
+    config = Config(speculation, reasoning, SimpleNamespace(head_dtype=torch.bfloat16))
+    arguments = config, slots, size, DEVICE, requests
     options["num_speculative_tokens"] = DRAFTS + 1
     key = options.pop("watermark_key", None)
     if key is None:
@@ -37,21 +68,31 @@ def make_worker(size, slots=12, method="standard", sampled=False, adaptive=False
     else:
         watermarker = create_watermarker(WatermarkConfig(key=key))
         sampler = GPUWatermarkSampler(watermarker, *arguments, **options)
-    speculation = SimpleNamespace(
-        num_speculative_tokens=DRAFTS,
-        enable_adaptive_verification=adaptive,
-        rejection_sample_method=method,
-        synthetic_acceptance_rates=[0.5] * DRAFTS,
-        fly_window_size=2 if method == "fly" else None,
-        fly_entropy_threshold=0.3,
-        fly_entropy_top_k=3,
-    )
     cache = DraftLogitsCache(slots, DRAFTS, size, dtype=torch.bfloat16, fill=0, device=DEVICE)
     runner = object.__new__(GPUModelRunner)
     runner.is_pooling_model, runner.req_states, runner.sampler = False, requests, sampler
     runner.rejection_sampler = RejectionSampler(sampler, speculation, DEVICE, watermark_key=key)
     runner.speculator = SimpleNamespace(draft_logits=cache if sampled else None)
-    return SimpleNamespace(model_runner=runner, compile_or_warm_up_model=lambda: None)
+    runner.vllm_config = config
+    return SimpleNamespace(
+        model_runner=runner,
+        load_model=lambda: None,
+        compile_or_warm_up_model=lambda: None,
+        _maybe_get_memory_pool_context=lambda tag: contextlib.nullcontext(),
+    )
+
+
+def load(worker):
+    """Go through the start-up of a worker that is its model's only rank, up to its warm-up."""
+    alone = mock.Mock(return_value=SimpleNamespace(world_size=1, rank_in_group=0))
+    with mock.patch.multiple(parallel_state, get_tp_group=alone, get_pcp_group=alone):
+        hooks._watch(SimpleNamespace(worker=worker))
+    worker.load_model()
+    return worker
+
+
+def is_active(worker):
+    return hasattr(worker.model_runner.sampler, "specdec_jit")
 
 
 @dataclasses.dataclass
@@ -78,7 +119,7 @@ class Step:
             length = len(request.prompt) - request.resumed
             states.add_request(f"request {n}", length, list(request.prompt), 0, 16)
             slot = states.req_id_to_index[f"request {n}"]
-            runner.sampler.add_request(slot, SamplingParams(**request.settings))
+            runner.sampler.add_request(slot, sampling_params.SamplingParams(**request.settings))
         states.apply_staged_writes()
         runner.sampler.apply_staged_writes()
 
@@ -90,6 +131,7 @@ class Step:
         self.draft, self.tokens = None, draft.argmax(-1)
         if isinstance(cache := runner.speculator.draft_logits, DraftLogitsCache):
             heat = torch.tensor([r.settings.get("temperature", 1.0) for r in requests]).to(DEVICE)
+            heat *= runner.vllm_config.speculative_config.draft_temperature_scale or 1
             gumbel = -torch.empty_like(draft, dtype=torch.float32).exponential_().log()
             self.tokens = (draft + gumbel * heat[:, None, None]).argmax(-1)
             cache.values[self.slots] = self.draft = draft
@@ -141,13 +183,14 @@ class Step:
         self.tokens = tokens
         self.batch = self._input_batch()
 
-    def run(self, stock=False):
+    def run(self, stock=False, **keywords):
         """Choose a sampler as the model runner does, and call it or the class that it replaced."""
         sampler, more = self.runner.sampler, []
         if self.batch.num_draft_tokens:
             sampler, more = self.runner.rejection_sampler, [self.runner.speculator.draft_logits]
-        call = (type(sampler).__base__ if stock else type(sampler)).__call__
-        return call(sampler, self.logits, self.batch, *more)
+        is_replaced = type(sampler).__module__.startswith("specdec_jit")
+        call = (type(sampler).__base__ if stock and is_replaced else type(sampler)).__call__
+        return call(sampler, self.logits, self.batch, *more, **keywords)
 
     def advance(self, output):
         """Add the tokens to the texts as the model runner does. The logits and drafts repeat."""

@@ -1,11 +1,12 @@
 """The plugin draws probabilistic drafts where it can, and else leaves vLLM its dense cache."""
 
+import contextlib
 from types import SimpleNamespace
 
 import pytest
 import torch
 from platform_setup import DEVICE
-from steps import DRAFTS, Request, Step, make_worker
+from steps import DRAFTS, SCALES_DRAFTS, Request, Step, load, make_worker
 from vllm.v1.worker.gpu.spec_decode import speculator as vllms_speculator
 from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
@@ -13,13 +14,18 @@ from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 import oracle
 from helpers import P, Q, follows
 from ops.test_propose import dense
-from specdec_jit._plugins.vllm import drafts, hooks
+from specdec_jit import SparseProbs
+from specdec_jit._plugins.vllm import drafts
 
 SIZE = 12
 
 
-def loaded(kind=EagleSpeculator, is_sharded=False, slots=12, **options):
-    """Goes through a worker's start-up. The drafter's hidden states are its logits."""
+def loaded(**options):
+    return load(drafting_worker(**options))
+
+
+def drafting_worker(kind=EagleSpeculator, is_sharded=False, slots=12, **options):
+    """The drafter's hidden states are its logits."""
     worker = make_worker(SIZE, slots, **options)
     runner = worker.model_runner
     runner.parallel_config = SimpleNamespace(enable_batch_sharded_sampling=is_sharded)
@@ -34,8 +40,6 @@ def loaded(kind=EagleSpeculator, is_sharded=False, slots=12, **options):
         model=SimpleNamespace(compute_logits=lambda states: states),
     )
     worker.load_model = lambda: runner.speculator._init_draft_logits(None)
-    hooks._watch_worker(SimpleNamespace(worker=worker))
-    worker.load_model()
     return worker
 
 
@@ -82,6 +86,29 @@ def test_what_it_cannot_serve_keeps_the_dense_cache(changes, monkeypatch):
     assert "sample_draft" not in vars(speculator)
 
 
+@pytest.mark.parametrize("changes", [{}, {"watermark_key": 7}], ids=["lists", "dense"])
+def test_all_that_lasts_is_allocated_in_the_pool_that_sleep_frees(changes):
+    worker, in_pool, sizes = drafting_worker(**changes), [], {False: [0], True: [0]}
+
+    class Noting(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if torch.is_tensor(result) and not result._is_view():
+                sizes[in_pool == ["runtime"]].append(result.nbytes)
+            return result
+
+    @contextlib.contextmanager
+    def pool(tag):
+        in_pool.append(tag)
+        yield
+        in_pool.pop()
+
+    worker._maybe_get_memory_pool_context = pool
+    with Noting():
+        load(worker)
+    assert max(sizes[False]) == 0 and max(sizes[True]) > 12 * 4096
+
+
 @pytest.mark.parametrize("text", ["-1", "257", "many"])
 def test_a_bad_keep_ends_start_up(text, monkeypatch):
     monkeypatch.setenv(drafts.KEEP, text)
@@ -89,18 +116,21 @@ def test_a_bad_keep_ends_start_up(text, monkeypatch):
         loaded()
 
 
+@pytest.mark.parametrize("scale", [None, 0.5, 0.0] if SCALES_DRAFTS else [None])
 @pytest.mark.parametrize("is_parallel", [False, True])
-def test_each_request_is_drafted_under_its_own_filters(is_parallel):
+def test_each_request_is_drafted_under_its_own_settings(is_parallel, scale):
     settings = [
         {"temperature": 0.0},
         {"top_k": 3},
         {"temperature": 2.0, "top_p": 0.7, "min_p": 0.1},
     ]
-    step = Step(loaded(), [Request(own) for own in settings])
+    step = Step(loaded(scale=scale), [Request(own) for own in settings])
     logits = torch.randn(3, DRAFTS, SIZE + 4, device=DEVICE)  # padded past the target's
     tokens = draw(step, logits, is_parallel)
-    q = dense(step.runner.speculator.draft_logits.q, SIZE)[step.slots]
+    lists = step.runner.speculator.draft_logits.q
+    q = dense(SparseProbs(lists.ids, lists.values), SIZE)[step.slots]
     for own, rows, got in zip(settings, logits[..., :SIZE], q, strict=True):
+        own["temperature"] = own.get("temperature", 1.0) * (1 if scale is None else scale)
         torch.testing.assert_close(
             got, oracle.law(rows, **own, convention="vllm"), rtol=1e-4, atol=0
         )

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from platform_setup import DEVICE, HAS_GPU
+from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 
@@ -14,8 +15,8 @@ def falls_short(scaled, kept, top_k, top_p):
     """The rows in which vLLM's kernel kept less than `top_p` of what min-p and top-k leave, or so
     nearly that share that rounding decides.
 
-    Its searches for a cut give up after 18 steps. Where the rule needs the least likely of the
-    tokens that are not masked, a search may never get there, and then drops them.
+    Before 0.36, its searches for a cut give up after 18 steps. Where the rule needs the least
+    likely of the tokens that are not masked, a search may never get there, and then drops them.
     """
     probs = scaled.double().softmax(-1)
     left = probs.sort(descending=True).values.cumsum(-1).gather(1, top_k[:, None].long() - 1)
@@ -23,7 +24,10 @@ def falls_short(scaled, kept, top_k, top_p):
     return (probs * kept).sum(-1) < share * left[:, 0]
 
 
-# Above 64 rows, vLLM takes another kernel for top-p.
+# Above 64 rows, the older releases take another kernel for top-p.
+@pytest.mark.skipif(
+    not HAS_GPU and hasattr(topk_topp_triton, "is_supported"), reason="this kernel needs a GPU"
+)
 @pytest.mark.parametrize("count", [48, 96] if HAS_GPU else [6])
 @pytest.mark.parametrize("kind", ["headed", "tied", "normal"])
 @pytest.mark.parametrize("settings", FILTERS, ids=str)

@@ -29,7 +29,34 @@ def as_flags(arguments):
             yield f"--{flag}={json.dumps(value) if isinstance(value, dict) else value}"
 
 
-@pytest.mark.skipif(HAS_GPU, reason="it puts two ranks on the CPU")
+two_ranks = pytest.mark.skipif(HAS_GPU, reason="it puts two ranks on the CPU")
+
+ONE_RANK_LACKS_IT = """
+import datetime, multiprocessing, os, pathlib, sys
+import engines
+from specdec_jit._plugins.core import ranks
+
+ranks._ROLL_CALL = datetime.timedelta(seconds=10)
+if multiprocessing.current_process().name.endswith("Worker-1"):
+    del os.environ["SPECDEC_JIT_PLUGIN"]
+if __name__ == "__main__":
+    engines.start(pathlib.Path(sys.argv[1]), tensor_parallel_size=2)
+"""
+
+
+@two_ranks
+def test_start_up_fails_if_a_rank_lacks_the_plugin(tmp_path):
+    (script := tmp_path / "start.py").write_text(ONE_RANK_LACKS_IT)
+    own = environment(VLLM_ENABLE_V1_MULTIPROCESSING=0, VLLM_WORKER_MULTIPROC_METHOD="spawn")
+    own["PYTHONPATH"] += f":{LAUNCH.parent}"
+    command = [sys.executable, script, tmp_path]
+    done = subprocess.run(command, env=own, capture_output=True, text=True, timeout=600)
+    log = done.stdout + done.stderr
+    assert done.returncode and "on in rank 0, but rank 1 has not answered" in log, log
+    assert "is active" not in log
+
+
+@two_ranks
 def test_the_openai_server_with_batch_sharded_sampling(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -1,8 +1,12 @@
 """The plugin takes over whole, or says why not and changes nothing."""
 
+import re
+
 import pytest
-from steps import Request, Step, make_worker, texts
+import vllm
+from steps import Request, Step, load, make_worker, texts
 from vllm.platforms import current_platform
+from vllm.ray.ray_env import get_env_vars_to_copy
 from vllm.v1.worker import worker_base
 from vllm.v1.worker.gpu import buffer_utils
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -16,7 +20,7 @@ from specdec_jit._plugins.vllm import hooks
 
 def state_of(worker):
     runner = worker.model_runner
-    parts = [worker, runner.sampler, runner.rejection_sampler, *runner.sampler.logits_processors]
+    parts = [runner.sampler, runner.rejection_sampler, *runner.sampler.logits_processors]
     return [(type(part), {name: id(value) for name, value in vars(part).items()}) for part in parts]
 
 
@@ -29,17 +33,23 @@ def no_pinned_memory(size, dtype):
 
 
 CHANGES = {
-    "RejectionSampler.__call__ takes self, logits, tree": lambda runner, patch: patch.setattr(
+    "lacks input_batch, draft_logits": lambda runner, patch: patch.setattr(
         rejection_sampler.RejectionSampler, "__call__", lambda self, logits, tree: None
     ),
     "apply_staged_writes": lambda runner, patch: patch.delattr(
         sampler.Sampler, "apply_staged_writes"
     ),
     "compute_topk_scores": lambda runner, patch: patch.delattr(logprob, "compute_topk_scores"),
-    "SamplingStates gained or lost typical_p": lambda runner, _: setattr(
-        runner.sampler.sampling_states, "typical_p", None
+    "needs tree": lambda runner, patch: patch.setattr(
+        sampler.Sampler, "__call__", lambda self, logits, input_batch, tree: None
     ),
-    "PenaltiesState gained or lost window": lambda runner, _: setattr(
+    "argument: 'ids'": lambda runner, patch: patch.setattr(
+        logprob, "compute_topk_scores", lambda ids, **_: None
+    ),
+    "ZeroDivisionError": lambda runner, patch: patch.setattr(
+        rejection_sampler, "get_max_chunk_logits", lambda vocab_size: 1 // 0
+    ),
+    "PenaltiesState.window": lambda runner, _: setattr(
         runner.sampler.penalties_state, "window", 64
     ),
     "first logits processors": lambda runner, _: runner.sampler.logits_processors.reverse(),
@@ -72,10 +82,11 @@ def test_it_declines_with_the_reason(reason, messages, monkeypatch):
     if reason in CHANGES:
         CHANGES[reason](worker.model_runner, monkeypatch)
     before = state_of(worker)
-    hooks.attach(worker)
+    load(worker)
     assert state_of(worker) == before
     (message,) = messages
-    assert "NOT active" in message and reason in message
+    assert f"NOT active in vLLM {vllm.__version__}" in message and reason in message
+    assert re.search(r"\. (Upgrade specdec_jit|Unset SPECDEC|Start without)", message)
 
 
 def test_another_way_of_starting_workers_is_reported(messages, monkeypatch):
@@ -84,17 +95,25 @@ def test_another_way_of_starting_workers_is_reported(messages, monkeypatch):
     assert "NOT active" in messages[0] and "init_device" in messages[0]
 
 
+def test_ray_workers_get_the_switch(monkeypatch):
+    monkeypatch.setenv("VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY", "MINE_")
+    monkeypatch.setenv("MINE_TOO", "1")
+    monkeypatch.setattr(worker_base.WorkerWrapperBase, "init_device", lambda _: None)
+    hooks.register.__wrapped__()
+    assert {"SPECDEC_JIT_PLUGIN", "MINE_TOO"} <= get_env_vars_to_copy()
+
+
 def test_an_earlier_stage_of_a_pipeline_has_nothing_to_replace(messages):
     worker = make_worker(64)
     worker.model_runner.sampler = worker.model_runner.rejection_sampler = None
-    hooks.attach(worker)
+    load(worker)
     assert type(worker.model_runner) is GPUModelRunner and not messages
 
 
 def test_no_kernel_is_loaded_after_the_warm_up(monkeypatch, unload):
     unload()
     worker = make_worker(64, sampled=True)
-    hooks.attach(worker)
+    load(worker)
     Step(worker, [Request({})]).run()
     worker.model_runner.sampler.specdec_jit.end_warm_up()
     monkeypatch.delattr(loader.Loader, "load_if_cached")
@@ -112,5 +131,5 @@ def test_without_kernels_or_a_compiler_start_up_fails_with_the_remedy(
     worker = make_worker(64)
     before = state_of(worker)
     with pytest.raises(BuildError, match=r"vllm for .* is not in .*(install|[Pp]rebuil)"):
-        hooks.attach(worker)
+        load(worker)
     assert state_of(worker) == before

@@ -7,17 +7,29 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from platform_setup import DEVICE, HAS_GPU
-from steps import DRAFTS, END_THINK, Request, Step, make_worker, reported_logprobs, texts
-from vllm.sampling_params import StructuredOutputsParams
+from steps import (
+    DRAFTS,
+    END_THINK,
+    SCALES_DRAFTS,
+    Request,
+    Step,
+    load,
+    make_worker,
+    reported_logprobs,
+    texts,
+)
+from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.v1.worker.gpu.sample.logits_processor import LogitsProcessor
+from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 
 import oracle
-from helpers import DTYPES, NAN, follows
+from helpers import DTYPES, INF, NAN, follows
 from specdec_jit import Sampling, _kernels, _launch, verify_chain
-from specdec_jit._plugins import faults
-from specdec_jit._plugins.vllm import hooks, part
+from specdec_jit._plugins.core import faults
+from specdec_jit._plugins.vllm import part
 
 SIZE = 1100
+LOADING = "admit", "catch_up"  # the launches of a start-up
 GREEDY = {"temperature": 0.0}
 SAMPLED = [
     {},
@@ -60,8 +72,7 @@ def _split_small_batches_too(monkeypatch):
 
 
 def attached(size=SIZE, **options):
-    worker = make_worker(size, **options)
-    hooks.attach(worker)
+    worker = load(make_worker(size, **options))
     worker.model_runner.sampler.specdec_jit.end_warm_up()
     return worker
 
@@ -141,7 +152,7 @@ def test_edits_follow_the_text_whichever_sampler_extends_it(mode, launches):
         output = step.run(stock=True) if turn in (2, 3) else assert_equal_to_stock(step)
         seen.append(texts(output))
         step.advance(output)
-    assert launches == ["catch_up", "verify"] * 4
+    assert launches == [*LOADING, "admit", *["catch_up", "verify"] * 4]
     assert [len({str(own) for own in each}) > 1 for each in zip(*seen, strict=True)] == [1, 1, 1, 0]
 
 
@@ -293,23 +304,22 @@ def launches(monkeypatch):
     return names
 
 
-def test_only_the_requests_that_need_it_are_copied(launches, monkeypatch):
+def test_only_the_requests_that_need_it_are_copied(launches):
     custom = EvenIds()
     requests = [Request(GREEDY | own) for own in ({}, EDITS[-1], EDITS[0], EDITS[2], EDITS[5], {})]
     step = Step(attached(custom_logits_processors=[custom]), requests)
     assert END_THINK in texts(assert_equal_to_stock(step))[4]
-    assert launches == ["catch_up", "verify", "copy_requests", "verify"]
+    assert launches == [*LOADING, "admit", "catch_up", "verify", "copy_requests", "verify"]
     assert custom.shown[0] == step.slots[[1, 3, 4]].tolist()
 
-    monkeypatch.setattr(part, "get_max_chunk_logits", lambda size: 2 * (DRAFTS + 1))
+    step.runner.sampler.specdec_jit.samplers.calls.most_copied_rows = 2 * (DRAFTS + 1)
     custom.shown.clear()
     assert_equal_to_stock(step)
     assert custom.shown[:2] == [step.slots[[1, 3]].tolist(), step.slots[[4]].tolist()]
 
 
 def test_the_warm_up_is_not_reported(messages):
-    worker = make_worker(SIZE)
-    hooks.attach(worker)
+    worker = load(make_worker(SIZE))
     broken = torch.full((1, DRAFTS + 1, SIZE), NAN, device=DEVICE)
     for _ in range(2):
         texts(Step(worker, [Request(GREEDY)], logits=broken).run())
@@ -323,7 +333,7 @@ def test_a_slot_forgets_its_last_request(launches):
     worker = attached(slots=2)
     Step(worker, [Request(EDITS[0] | EDITS[3] | LOGPROBS[1] | {"logit_bias": {77: 9, 78: 99}})] * 2)
     assert Step(worker, [Request(SAMPLED[1])] * 2).run().logprobs_tensors is None
-    assert launches == ["verify"]
+    assert launches == [*LOADING, "admit", "verify"]
     assert_equal_to_stock(Step(worker, [Request(GREEDY), Request(GREEDY | {"logit_bias": {3: 1}})]))
 
 
@@ -343,7 +353,8 @@ def test_a_step_is_one_launch_and_never_waits(drafts):
     mixed.run()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        worker.model_runner.sampler.specdec_jit.slots.penalties.start(int(mixed.slots[1]))
+        worker.model_runner.sampler.add_request(mixed.slots[1], SamplingParams(**EDITS[0]))
+        worker.model_runner.sampler.apply_staged_writes()
         mixed.run()
     finally:
         torch.cuda.set_sync_debug_mode("default")
@@ -387,13 +398,70 @@ def test_a_sharded_draft_cache_is_read_by_its_own_rows():
     assert output.num_rejected[3:].tolist() == [DRAFTS] * 2
 
 
-def test_padding_that_the_drafter_lacks_does_not_count():
+def test_a_narrower_draft_cache_does_not_cut_the_target():
     worker = attached(sampled=True)
-    extras = {}, EDITS[0] | EDITS[1] | LOGPROBS[1], EDITS[4]
+    extras = {}, EDITS[0] | EDITS[1] | LOGPROBS[1], EDITS[4], {"temperature": 0.7}
     step = Step(worker, [Request(GREEDY | own) for own in extras])
     cache = worker.model_runner.speculator.draft_logits
-    cache.values, step.logits[:, -1] = cache.values[..., :-4], 50
-    assert max(map(max, texts(assert_equal_to_stock(step)))) < SIZE - 4
+    cache.values, step.logits[:, 1050] = cache.values[..., :1000], 50
+    assert texts(step.run()) == [[1050]] * 4
+
+
+@pytest.mark.skipif(not SCALES_DRAFTS, reason="this vLLM has no draft_temperature_scale")
+@pytest.mark.parametrize("method", ["standard", "block"])
+def test_dense_drafts_may_have_a_scaled_temperature(method):
+    law, count = torch.tensor([0.5, 0.3, 0.2] + [0.0] * 13, device=DEVICE), 1500
+    worker = attached(16, slots=count, sampled=True, scale=0.5, method=method)
+    rows = law.log().expand(count, DRAFTS + 1, -1)
+    step = Step(worker, [Request({"seed": n}) for n in range(count)], logits=rows)
+    assert follows(step.run().sampled_token_ids[:, 0], law)
+    worker.model_runner.sampler.specdec_jit.slots.draft_temperature.fill_(1)
+    assert not follows(step.run().sampled_token_ids[:, 0], law)
+
+
+@pytest.mark.parametrize(
+    ("extreme", "token"),
+    [
+        ({"logit_bias": {40: INF}}, 40),
+        ({"logit_bias": {40: 1e39}}, 40),
+        *(({"repetition_penalty": value}, 20) for value in (1e31, 1e300)),
+        *(({"repetition_penalty": value}, 8) for value in (1e-35, 1e-300)),
+    ],
+    ids=str,
+)
+def test_extreme_values_give_stocks_token(extreme, token):
+    logits = torch.full((1, DRAFTS + 1, SIZE), -1.0, device=DEVICE)
+    logits[..., [5, 8, 20]] = logits.new_tensor([9, 2, 3])
+    own = GREEDY | {"min_tokens": 9, "stop_token_ids": [5]} | extreme
+    step = Step(attached(), [Request(own, 0)], logits=logits)
+    assert texts(assert_equal_to_stock(step)) == [[token]]
+    assert not step.runner.sampler.specdec_jit.faults.tensor.any()
+
+
+@pytest.mark.parametrize("drafts", [0, DRAFTS])
+def test_an_infinite_logit_wins_and_a_nan_never_does(drafts):
+    logits = torch.zeros(2, DRAFTS + 1, SIZE, dtype=torch.float16, device=DEVICE)
+    logits[..., 5] = 30
+    step = Step(attached(), [Request(GREEDY, drafts)] * 2, logits=logits)
+    step.logits[0, 40], step.logits[drafts + 1, 9] = INF, NAN
+    assert texts(step.run()) == [[40], [5] * (drafts + 1)]
+
+
+@pytest.mark.parametrize("mode", ["raw_logprobs", "processed_logprobs"])
+def test_under_batch_invariance_logprobs_have_the_bits_of_a_prompts(mode, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    requests = [Request(GREEDY | own) for own in ({"logprobs": 2}, {}, {}, {"logprobs": 2})]
+    logits = torch.randn(4, DRAFTS + 1, SIZE, device=DEVICE).bfloat16()
+    step = Step(attached(logprobs_mode=mode), requests, logits=logits)
+    for n, (ids, values, _) in reported_logprobs(step.run(), requests).items():
+        rows = logits[n, : len(ids)].to(logits.dtype if "raw" in mode else torch.float32)
+        in_a_prompt = compute_topk_scores(rows, 2, ids[:, 0].to(DEVICE)).logprobs
+        assert torch.equal(values, in_a_prompt.cpu())
+
+
+def test_admitting_many_requests_is_one_launch(launches):
+    Step(attached(), [Request(EDITS[0])] * 11 + [Request({})])
+    assert launches == [*LOADING, "admit"]
 
 
 def test_a_broken_row_is_counted_and_logged_at_a_later_step(messages, monkeypatch):
@@ -403,7 +471,7 @@ def test_a_broken_row_is_counted_and_logged_at_a_later_step(messages, monkeypatc
     requests = [Request(GREEDY), Request(SAMPLED[1]), Request(GREEDY, 0, prompt_left=3)]
     step = Step(worker, requests)
     healthy = texts(step.run())
-    step.logits[DRAFTS + 1, 9] = step.logits[-1, 9] = NAN  # no token comes of the second
+    step.logits[DRAFTS + 1] = step.logits[-1, 9] = NAN  # no token comes of the second
     output = step.run()
     assert texts(output) == [healthy[0], [0], []] and not messages
     assert output.num_nans.nonzero().flatten().tolist() == [DRAFTS + 1, len(step.logits) - 1]

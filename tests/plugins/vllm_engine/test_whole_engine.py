@@ -8,15 +8,18 @@ import engines
 import pytest
 import scipy.stats
 import torch
+import vllm
 from platform_setup import HAS_GPU
 from test_filter_kernels import falls_short
 from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import gather_draft_sampled
 
 import oracle
 from bench import made_up
 from bench.vllm_probe import use_sampler
+from specdec_jit._ops.history import table_of
 from specdec_jit._plugins.vllm.drafts import KEEP
 
 SAMPLED = {"draft_sample_method": "probabilistic"}
@@ -27,6 +30,18 @@ ENGINES = {
     "adaptive": SAMPLED | {"enable_adaptive_verification": True},  # it needs CUDA graphs
 }
 TOKENS = 24 if HAS_GPU else 6
+
+
+def pose_as_a_later_release(patch):
+    """The plugin then compares a real configuration with its defaults, and runs its trial."""
+    init = Sampler.__init__
+
+    def with_an_attribute(self, vllm_config, *args, **keywords):
+        init(self, vllm_config, *args, **keywords)
+        self.hints = [vllm_config.speculative_config.use_local_argmax_reduction, self.req_states]
+
+    patch.setattr(Sampler, "__init__", with_an_attribute)
+    patch.setattr(vllm, "__version__", "0.99.0")
 
 
 @pytest.fixture(
@@ -40,7 +55,10 @@ def llm(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
         patch.setenv(KEEP, "0" if request.param == "dense cache" else "")
-        engine = engines.start(tmp_path_factory.mktemp("model"), ENGINES[request.param])
+        if request.param == "dense cache":
+            pose_as_a_later_release(patch)
+        sleeps = {"enable_sleep_mode": HAS_GPU and request.param == "block rule"}
+        engine = engines.start(tmp_path_factory.mktemp("model"), ENGINES[request.param], **sleeps)
     assert engine.collective_rpc("probe_has_lists") == [request.param in ("block rule", "adaptive")]
     flagged = runner_of(engine).sampler.specdec_jit.faults.tensor
     yield engine
@@ -90,13 +108,6 @@ def scores_of(output, top):
     return scores
 
 
-class WithoutQ:
-    """vLLM's own sampler cannot read lists, and greedy requests need no q."""
-
-    def __call__(self, logits, batch, *_):
-        return super().__call__(logits, batch)
-
-
 def test_greedy_text_and_logprobs_equal_stock(llm):
     settings = [{"temperature": 0.0} | EXTRAS[n % 7] for n in range(300 if HAS_GPU else 4)]
     preempted = engines.counted(llm, "num_preemptions")
@@ -104,7 +115,7 @@ def test_greedy_text_and_logprobs_equal_stock(llm):
     assert engines.counted(llm, "num_preemptions") > preempted
     assert engines.counted(llm, "spec_decode_num_accepted_tokens") > 0
     has_lists = llm.collective_rpc("probe_has_lists")
-    stock = generate(llm, "stock", settings, WithoutQ)
+    stock = generate(llm, "stock", settings)
     assert llm.collective_rpc("probe_has_lists") == has_lists
     differing = {}
     for n, (a, b) in enumerate(zip(ours, stock, strict=True)):
@@ -201,6 +212,23 @@ def test_mixed_requests_follow_vllms_own_law(llm):
     assert engines.counted(llm, "spec_decode_num_accepted_tokens") > accepted
     if HAS_GPU:  # The CPU emits too few tokens for this. test_steps.py has a law test for it.
         assert right > 1e-4 > wrong
+
+
+@pytest.mark.gpu
+def test_sleep_frees_the_plugins_tables_and_waking_restores_them(llm):
+    from vllm.device_allocator.cumem import CuMemAllocator
+
+    runner = runner_of(llm)
+    if not runner.vllm_config.model_config.enable_sleep_mode:
+        pytest.skip("this engine cannot sleep")
+    settings = [{"temperature": 0.0} | EXTRAS[1], {"seed": 3, "top_k": 9} | EXTRAS[1]]
+    before = [generate(llm, "plugin", [own])[0].token_ids for own in settings]
+    slots, pooled = runner.sampler.specdec_jit.slots, CuMemAllocator.get_instance().pointer_to_data
+    for tensor in (table_of(slots.penalties.history), runner.speculator.draft_logits.q.values):
+        assert any(0 <= tensor.data_ptr() - at < own.handle[1] for at, own in pooled.items())
+    llm.sleep()
+    llm.wake_up()
+    assert [generate(llm, "plugin", [own])[0].token_ids for own in settings] == before
 
 
 def test_a_grammar_is_obeyed(llm):

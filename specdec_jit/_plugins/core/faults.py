@@ -3,7 +3,7 @@
 import logging
 import time
 
-from .._result import Status
+from ..._result import Status
 
 _SECONDS_BETWEEN_WARNINGS = 1.0
 
@@ -21,8 +21,8 @@ class FaultLog:
 
     def warn(self, count: int, status: int, whose: str = "") -> None:
         self._log.warning(
-            "specdec_jit has flagged %d steps of requests so far. The flags are %s%s. A row of "
-            "logits with a NaN or with no possible token emits id 0.",
+            "specdec_jit has flagged %d steps of requests so far. The flags are %s%s. A NaN "
+            "in the logits counts as an impossible token, and a row with no other emits id 0.",
             count,
             "|".join(name for name, flag in Status.__members__.items() if flag & status),
             whose,

@@ -1,0 +1,15 @@
+"""All that the plugin knows of SGLang. No other module imports SGLang, or reads one of its objects.
+
+Making a `Release` checks all that the hooks will read later, and raises if SGLang lacks any of it.
+"""
+
+from .calls import Call, Release
+from .made_up import MadeUp
+from .names import ACCEPTS, COMMIT, SGLANG, STAGES
+from .server import Server, around, before_and_after_start, share_with_other_ranks
+from .stages import PenaltyTables, Stages
+
+__all__ = [
+    "ACCEPTS", "COMMIT", "SGLANG", "STAGES", "Call", "MadeUp", "PenaltyTables", "Release", "Server",
+    "Stages", "around", "before_and_after_start", "share_with_other_ranks",
+]  # fmt: skip

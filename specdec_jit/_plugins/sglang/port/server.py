@@ -1,0 +1,99 @@
+"""SGLang's hooks, and the scheduler in which they run."""
+
+import functools
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+
+from ...._jit.spec import OLDEST_ARCH
+from ...core.engine import UNSET, Unsupported
+from ...core.ranks import Groups
+from . import names
+from .calls import rule_of
+
+_CONTEXT, _HOOKS = "sglang.srt.runtime_context:", "sglang.srt.plugins.hook_registry:"
+
+_resolve = functools.cache(resolve_name)
+
+
+def _register(name: str, hook: Callable[..., Any], kind: str) -> None:
+    target = name.replace(":", ".")
+    resolve_name(_HOOKS + "HookRegistry").register(target, hook, resolve_name(_HOOKS + kind))
+
+
+def around(name: str, hook: Callable[..., Any]) -> None:
+    """The hook gets SGLang's own function, and then that function's arguments."""
+    _register(name, hook, "HookType.AROUND")
+
+
+def before_and_after_start(before: Callable[[Any], None], after: Callable[[Any], None]) -> None:
+    """Both get the scheduler. Its draft model loads between them, and its KV cache comes later."""
+
+    def start(stock: Callable[..., Any], scheduler: Any, *args: Any, **keywords: Any) -> Any:
+        before(scheduler)
+        result = stock(scheduler, *args, **keywords)
+        after(scheduler)
+        return result
+
+    resolve_name(names.START)
+    around(names.START, start)
+
+
+def sampling_group() -> Any:
+    """The ranks that verify the same requests."""
+    parallel = _resolve(_CONTEXT + "get_parallel")()
+    has_dp_attention = _resolve("sglang.srt.layers.dp_attention:is_dp_attention_enabled")()
+    return parallel.attn_tp_group if has_dp_attention else parallel.tp_group
+
+
+def share_with_other_ranks(buffer: torch.Tensor) -> None:
+    """As in SGLang, all ranks take the first one's draws. The callers of blocks do this too."""
+    group = sampling_group()
+    if group.world_size > 1:
+        group.broadcast(buffer, src=0)
+
+
+class Server:
+    def __init__(self, scheduler: Any) -> None:
+        self._scheduler, self._algorithm = scheduler, scheduler.spec_algorithm
+        if self._algorithm.is_none():
+            raise Unsupported("it verifies drafts, and this server does not speculate", UNSET)
+        parallel = resolve_name(_CONTEXT + "get_parallel")()
+        self.groups: Groups = (
+            [parallel.tp_group.cpu_group] if parallel.tp_group.world_size > 1 else []
+        )
+        self.is_first_rank: bool = parallel.tp_rank == 0
+        self.vocabulary_size: int = scheduler.model_config.vocab_size
+        self.device: str = scheduler.tp_worker.model_runner.device
+
+    def check(self) -> None:
+        applied = resolve_name(_HOOKS + "HookRegistry")._patched
+        hooked = (name.replace(":", ".") for name in (names.STAGES, names.COMMIT, *names.ACCEPTS))
+        if missing := [name for name in hooked if name not in applied]:
+            raise Unsupported(f"SGLang did not apply its hook to {', '.join(missing)}")
+        is_cuda = self.device == "cuda" and not torch.version.hip
+        if not is_cuda or torch.cuda.get_device_capability() < divmod(OLDEST_ARCH, 10):
+            raise Unsupported(f"it needs an NVIDIA GPU from sm_{OLDEST_ARCH}", UNSET)
+        if resolve_name(names.SPECULATIVE + "spec_utils:SIMULATE_ACC_LEN") > 0:
+            raise Unsupported("it does not support SGLANG_SIMULATE_ACC_LEN", "Unset that variable")
+        sampling_group()
+
+    def verifies(self) -> bool:
+        """Of a pipeline, only the last stage does."""
+        return self._scheduler.draft_worker is not None
+
+    def rule(self) -> str:
+        return rule_of(resolve_name(_CONTEXT + "get_spec")().speculative_use_block_verification)
+
+    def kinds_of_drafts(self) -> list[str]:
+        """Those that this server's algorithm can make."""
+        algorithm, spec = self._algorithm, resolve_name(_CONTEXT + "get_spec")()
+        if algorithm.is_ngram() or (spec.speculative_eagle_topk or 1) > 1:
+            return ["tree"]
+        if algorithm.is_dspark():
+            return ["argmax dspark", "dspark"]
+        if algorithm.uses_block_verify():
+            return ["dflash", "selector"]
+        return ["sampled chain" if spec.speculative_use_rejection_sampling else "chain"]

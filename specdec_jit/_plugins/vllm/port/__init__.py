@@ -1,0 +1,19 @@
+"""All that the plugin knows of vLLM. No other module imports vLLM, or reads one of its objects.
+
+The front end imports this too, so vLLM's worker code is imported only when a class here is made.
+That also checks all that the class will use later, and raises if this vLLM lacks any of it.
+"""
+
+from .batch import Batch, DraftRows, Output, Rows, SamplerOutput, Scores, Stock
+from .calls import Calls
+from .names import VLLM
+from .samplers import Samplers
+from .speculator import Speculator
+from .state import Needs, State
+from .worker import Worker, after_each_worker_starts, copy_variables_to_ray_workers
+
+__all__ = [
+    "VLLM", "Batch", "Calls", "DraftRows", "Needs", "Output", "Rows", "SamplerOutput", "Samplers",
+    "Scores", "Speculator", "State", "Stock", "Worker", "after_each_worker_starts",
+    "copy_variables_to_ray_workers",
+]  # fmt: skip
