@@ -86,10 +86,12 @@ def describe(row: dict[str, Any]) -> str:
 
 def summarise(rows: dict[str, dict[str, Any]]) -> Iterator[str]:
     for title, pattern in SUMMARIES.items():
-        chosen = (row for name, row in rows.items() if re.match(pattern, name))
+        chosen = [row for name, row in rows.items() if re.match(pattern, name)]
         if speedups := [row["speedup"] for row in chosen if "speedup" in row]:
             mean, worst = statistics.geometric_mean(speedups), min(speedups)
             yield f"{title}, {len(speedups)} cases: geometric mean {mean:.2f}x, worst {worst:.2f}x"
+        if incomplete := sum(bool(row["failed"]) for row in chosen):
+            yield f"    but in {incomplete} of them a peer did not run"
 
 
 def copy_bytes_per_us() -> float:

@@ -14,7 +14,9 @@ from bench import engines, made_up
 from bench.sglang_probe import Sglang
 
 if __name__ == "__main__":
-    args = engines.parser(__doc__).parse_args()
+    parser = engines.parser(__doc__)
+    parser.set_defaults(only="^(?!min-p)")  # SGLang refuses min-p with EAGLE
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         options = {"model_path": args.model, "max_running_requests": max(args.batches)}
         if args.made_up:

@@ -131,9 +131,8 @@ class Pipelines:
             h.vllm("worker.gpu.sample.gumbel").apply_temperature(logits, self.request, self.t)
         if mode.filtered:
             top_k = self.k_rows if mode.top_k else None
-            h.vllm("sample.ops.topk_topp_triton").apply_top_k_top_p_triton(
-                logits, top_k, self.p_rows, has_topp_only_rows=not mode.top_k
-            )
+            filters = h.vllm("sample.ops.topk_topp_triton")
+            filters.apply_top_k_top_p_triton(logits, top_k, self.p_rows)
         cache = SimpleNamespace(values=c.draft, row_mapping=None) if mode.sampled else None
         return h.vllm("worker.gpu.spec_decode.rejection_sampler_utils").rejection_sample(
             *(logits, cache, c.with_root32.view(-1), self.starts, self.index),

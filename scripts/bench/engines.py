@@ -3,10 +3,10 @@
 import argparse
 import gc
 import json
+import math
 import re
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import cycle, islice, product
 from pathlib import Path
@@ -34,6 +34,7 @@ SETTINGS: dict[str, tuple[dict[str, Any], dict[str, Any], int]] = {
     "logprobs greedy, 1 in 2": (GREEDY, LOGPROBS, 2),
 }
 VARIANTS = ("stock", "plugin")
+Case = tuple[str, int]  # a setting and a batch size
 Figure = tuple[str, str, list[float]]  # the variant, the column, and its values
 COLUMNS = {
     "gpu_us": "{:.1f}",
@@ -42,7 +43,10 @@ COLUMNS = {
     "host_us": "{:.0f}",
     "step_ms": "{:.2f}",
     "tokens_per_s": "{:.0f}",
+    "short_tokens_per_s": "{:.0f}",
 }
+_THROUGHPUTS = "tokens_per_s", "short_tokens_per_s"
+_PROFILED_TOKENS = 32
 
 
 class Engine(Protocol):
@@ -61,7 +65,7 @@ class Engine(Protocol):
 
 
 def run_turns(
-    engine: Engine, case: tuple[str, int], tokens: int, rounds: int = 1, profiles: bool = False
+    engine: Engine, case: Case, tokens: int, rounds: int = 1, profiles: bool = False
 ) -> Iterator[Figure]:
     """Generate with each variant in each round. They alternate in going first, as clocks drift."""
     setting, batch = case
@@ -78,31 +82,50 @@ def run_turns(
             yield variant, name, values
 
 
+def gain(figures: dict[str, list[float]]) -> tuple[float, float]:
+    """Of the plugin over stock, in percent: the mean over the rounds, and its standard error."""
+    gains = [100 * (ours / stock - 1) for stock, ours in zip(*figures.values(), strict=True)]
+    return statistics.mean(gains), statistics.stdev(gains) / len(gains) ** 0.5
+
+
+def measure(engine: Engine, args: argparse.Namespace) -> dict[Case, dict[str, Any]]:
+    """Return each case's values, by column and then by variant."""
+    cases = list(product(filter(re.compile(args.only).search, SETTINGS), args.batches))
+    figures: dict[Case, dict[str, Any]] = {
+        case: {name: {variant: [] for variant in engine.variants} for name in COLUMNS}
+        for case in cases
+    }
+    for case in cases:
+        list(run_turns(engine, case, 8))  # warms up
+        for variant, name, values in run_turns(engine, case, args.tokens, args.rounds):
+            figures[case][name][variant] += values
+        for variant, name, values in run_turns(engine, case, args.short_tokens, 2 * args.rounds):
+            figures[case]["short_tokens_per_s"][variant] += values * (name == "tokens_per_s")
+    # The profiler comes last, as launches stay slower in a process once it has run there.
+    for case in cases:
+        for variant, name, values in run_turns(engine, case, _PROFILED_TOKENS, profiles=True):
+            figures[case][name][variant] += values
+    return figures
+
+
 def report(engine: Engine, args: argparse.Namespace) -> None:
     gc.freeze()  # A full collection would stall whichever turn it fell into.
-    cases = list(product(filter(re.compile(args.only).search, SETTINGS), args.batches))
-    figures: dict[tuple[Any, ...], list[float]] = defaultdict(list)
-    # The profiler comes last, as launches stay slower in a process once it has run there.
-    for profiles, rounds in ((False, args.rounds), (True, 1)):
-        for case in cases:
-            if not profiles:
-                list(run_turns(engine, case, 8))  # warms up
-            for variant, name, values in run_turns(engine, case, args.tokens, rounds, profiles):
-                figures[case, variant, name] += values
-
-    variants = engine.variants
-    print(f"{' / '.join(variants):32}", *(f"{name:>16}" for name in COLUMNS))
-    rows = {}
-    for case in cases:
-        row = {
-            name: {variant: statistics.median(figures[case, variant, name]) for variant in variants}
-            for name in COLUMNS
-        }
-        rows[label := f"{case[0]} B={case[1]}"] = row
-        cells = (" / ".join(map(COLUMNS[name].format, pair.values())) for name, pair in row.items())
-        print(f"{label:32}", *(f"{cell:>16}" for cell in cells), flush=True)
+    figures = measure(engine, args)
+    print(f"{' / '.join(engine.variants):32}", *(f"{name:>18}" for name in COLUMNS), "  gains, %")
+    rows = {f"{setting} B={batch}": row for (setting, batch), row in figures.items()}
+    for label, row in rows.items():
+        medians = {name: map(_median, row[name].values()) for name in COLUMNS}
+        cells = [" / ".join(map(form.format, medians[name])) for name, form in COLUMNS.items()]
+        if engine.variants == VARIANTS and args.rounds > 1:
+            cells += ["{:+.1f} ± {:.1f}".format(*gain(row[name])) for name in _THROUGHPUTS]
+        print(f"{label:32}", *(f"{cell:>18}" for cell in cells), flush=True)
     if args.json:
-        args.json.write_text(json.dumps(rows, indent=1))
+        args.json.write_text(json.dumps(rows))
+
+
+def _median(values: list[float]) -> float:
+    """A short turn may have no step in which all its requests decode."""
+    return statistics.median(values) if values else math.nan
 
 
 def parser(description: str) -> argparse.ArgumentParser:
@@ -118,6 +141,9 @@ def parser(description: str) -> argparse.ArgumentParser:
     made.add_argument("--batches", type=int, nargs="+", default=[1, 32, 128])
     made.add_argument("--only", default="", metavar="REGEX", help=f"of {'; '.join(SETTINGS)}")
     made.add_argument("--tokens", type=int, default=96, help="that each request generates")
+    made.add_argument(
+        "--short-tokens", type=int, default=16, help="the same, in twice as many further turns"
+    )
     made.add_argument("--rounds", type=int, default=4, help="timed turns of each variant")
-    made.add_argument("--json", type=Path, help="also write the figures here")
+    made.add_argument("--json", type=Path, help="also write every measured value here")
     return made

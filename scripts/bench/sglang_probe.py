@@ -2,7 +2,7 @@
 
 import json
 import os
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -70,22 +70,23 @@ class _Probe:
         torch.manual_seed(0)
 
     def watch(self, _: Any, variant: str, requests: int, profiles: bool) -> None:
-        from specdec_jit._plugins.sglang.hooks import register
-
-        if register() is None:
-            raise RuntimeError("The plugin is not active. SGLang's log above says why.")
-        register().is_active = variant == "plugin"
+        self._plugin.is_active = variant == "plugin"
         self.stopwatch, self.requests = Stopwatch(profiles), requests
 
     def figures(self, _: Any) -> dict[str, list[float]]:
         return self.stopwatch.stop()
 
-    def faults(self, scheduler: Any) -> list[int]:
-        from specdec_jit._plugins.sglang.step import faults_on
+    def faults(self, _: Any) -> list[int]:
+        return self._plugin.faults.tensor.tolist()
 
-        return faults_on(
-            scheduler.tp_worker.model_runner.model.lm_head.weight.device
-        ).tensor.tolist()
+    @cached_property
+    def _plugin(self) -> Any:
+        from specdec_jit._plugins.sglang.hooks import register
+
+        plugin = register()
+        if plugin is None or not plugin.is_active:
+            raise RuntimeError("The plugin is not active. SGLang's log above says why.")
+        return plugin
 
 
 def _run_scheduler(answer: Path, *args: Any, **kwargs: Any) -> None:

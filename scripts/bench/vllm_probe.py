@@ -4,10 +4,18 @@ from typing import Any
 
 import torch
 
-from specdec_jit._plugins.vllm.drafts import DraftLists
+from specdec_jit._plugins.vllm.port.batch import DraftLists
 
 from . import made_up
 from .stopwatch import Stopwatch
+
+
+class _WithoutLists:
+    """vLLM's own sampler cannot read the plugin's lists, so it takes such drafts as fixed."""
+
+    def __call__(self, logits: torch.Tensor, batch: Any, *caches: Any) -> Any:
+        dense = (cache for cache in caches if not isinstance(cache, DraftLists))
+        return super().__call__(logits, batch, *dense)  # type: ignore[misc]
 
 
 def use_sampler(runner: Any, variant: str, *mixins: type) -> None:
@@ -17,8 +25,8 @@ def use_sampler(runner: Any, variant: str, *mixins: type) -> None:
         if not ours.__module__.startswith("specdec_jit"):
             raise RuntimeError("The plugin is not active. vLLM's log above says why.")
         sampler.plugin_class = ours
-        base = ours if variant == "plugin" else ours.__base__
-        sampler.__class__ = type(base.__name__, (*mixins, base), {})
+        bases = (ours,) if variant == "plugin" else (_WithoutLists, ours.__base__)
+        sampler.__class__ = type(ours.__name__, (*mixins, *bases), {})
 
 
 class Probe:
@@ -31,7 +39,7 @@ class Probe:
         made_up.plant_weights(runner.get_model(), runner.get_draft_model())
 
     def probe_has_lists(self) -> bool:
-        """Whether the drafts come with a sparse q, which vLLM's own sampler cannot verify."""
+        """Whether the drafts come with a sparse q, which vLLM's own sampler cannot read."""
         return isinstance(getattr(self.model_runner.speculator, "draft_logits", None), DraftLists)
 
     def probe_start(self, variant: str, requests: int, profiles: bool) -> None:
