@@ -6,7 +6,7 @@ API. Modules that start with an underscore are private.
 
 from . import distributed as distributed
 from ._jit.errors import BuildError
-from ._logprobs import Logprobs
+from ._launch.supplier import warm_up
 from ._ops.draft import draw_children
 from ._ops.history import TokenHistory
 from ._ops.propose import propose
@@ -15,11 +15,11 @@ from ._ops.softmax import softmax
 from ._ops.tree_shapes import parents_from_choices, parents_from_links, parents_from_paths
 from ._ops.tree_utils import Compaction, compaction, extract_draft_tokens, tree_mask, tree_positions
 from ._ops.verify import verify_chain, verify_tree
-from ._result import Finish, Status, VerifyResult
-from ._sampling import Sampling
-from ._sparse import SparseProbs
-from ._variants import warm_up
-from ._vocabulary import DraftVocabulary
+from ._types.logprobs import Logprobs
+from ._types.result import Finish, Status, VerifyResult
+from ._types.sampling import Sampling
+from ._types.sparse import SparseProbs
+from ._types.vocabulary import DraftVocabulary
 
 __version__ = "0.1.0"
 __all__ = [

@@ -20,9 +20,10 @@ from ._jit.ffi import tvm_ffi
 from ._jit.loader import Prebuilder
 from ._jit.spec import CPU, Target, digest_of, ffi_version_for, read_sources
 from ._jit.toolchain import find_cxx, find_nvcc
-from ._kernels import target_of
-from ._modules import SOURCES, artifacts_for
-from ._selection import DTYPES, ENGINES, artifacts_in
+from ._launch.abi import SOURCES
+from ._launch.libraries import target_of
+from ._launch.modules import artifacts_for
+from ._launch.selection import DTYPES, ENGINES, artifacts_in
 
 
 def _gpus() -> list[torch.device]:

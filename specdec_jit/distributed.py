@@ -9,12 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ._gate import expect_tensor
+from ._launch.gate import expect_tensor
 from ._ops import sample as unsharded
 from ._ops import verify
-from ._result import VerifyResult
 from ._sharded.batch import Batch, options_of
 from ._sharded.shard import Shard
+from ._types.result import VerifyResult
 
 __all__ = ["sample", "verify_chain", "verify_tree"]
 
@@ -47,7 +47,7 @@ def verify_chain(
     """
     shard = Shard("local_logits", local_logits, group, vocabulary_size)
     settings, rest = options_of(verify.verify_chain, options | {"draft_logits": draft_logits})
-    return Batch(shard, draft_tokens, (), settings, rest).verify()
+    return Batch(shard, {"draft_tokens": draft_tokens}, settings, rest).verify()
 
 
 def verify_tree(
@@ -64,8 +64,8 @@ def verify_tree(
     shard = Shard("local_logits", local_logits, group, vocabulary_size)
     settings, rest = options_of(verify.verify_tree, options | {"draft_logits": draft_logits})
     with_q = draft_logits is not None or rest.get("draft_probs") is not None
-    tree = verify.tree_of(parents, rest.pop("drafting", None), with_q)
-    return Batch(shard, tokens, tree, settings, rest).verify()
+    tree = verify.tree_fields(tokens, parents, rest.pop("drafting", None), with_q)
+    return Batch(shard, tree, settings, rest).verify()
 
 
 def sample(
@@ -84,5 +84,5 @@ def sample(
     if (mask := rest.get("token_bitmask")) is not None:
         rest["token_bitmask"] = expect_tensor("token_bitmask", mask).unsqueeze(min(mask.dim(), 1))
     no_drafts = shard.rows.new_empty(len(shard.rows), 0, dtype=torch.int32)
-    batch = Batch(shard, no_drafts, (), settings._replace(max_tokens=None), rest)
-    return batch.verify().tokens[:, 0]
+    settings.pop("max_tokens", None)
+    return Batch(shard, {"draft_tokens": no_drafts}, settings, rest).verify().tokens[:, 0]

@@ -1,4 +1,4 @@
-// The tokens that a slot has seen, as specdec_jit/_ops/history.py lays them out.
+// The tokens that a slot has seen.
 //
 // Each tile of the vocabulary has a list of its tokens that were seen, so a pass over a row reads
 // only those. An index finds any one token's entry in that list.
@@ -32,7 +32,7 @@ struct alignas(16) TileHistory {
   uint16_t index[kTileSize];  // by place: one more than the number of its entry, or 0
 };
 
-static_assert(sizeof(TileHistory) % 128 == 0);
+static_assert(sizeof(TileHistory) == kTileHistoryBytes && kTileHistoryBytes % 128 == 0);
 
 struct History {
   TileHistory* tiles;  // null if there is no history

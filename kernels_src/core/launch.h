@@ -2,6 +2,8 @@
 // links the one backend that defines it.
 #pragma once
 
+#include "abi/constants.h"
+
 namespace specdec {
 
 // How a launch is laid out on the GPU. Results never depend on it. A field of 0 is chosen from the
@@ -11,13 +13,6 @@ struct Schedule {
   int warps;   // that read rows, per block
   int teams;   // of such blocks per request, each opening one node at a time
   int polls;   // that a block spends on the findings of another team
-};
-
-// Programmatic dependent launch. Mirrored by `Pdl` in specdec_jit/_launch.py.
-enum class Pdl {
-  kOff,
-  kStartAndReleaseEarly,  // the next kernel, too, may start before this one has written its outputs
-  kStartEarly,            // while the kernel before finishes
 };
 
 struct Launch {

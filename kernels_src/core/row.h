@@ -1,20 +1,17 @@
 // One row of logits in memory, and its division into tiles and stripes.
 #pragma once
 
+#include "abi/constants.h"
 #include "core/portable.h"
 
 namespace specdec {
-
-constexpr int kMaxVocabulary = 1 << 22;
 
 // A tile is what one warp reads at once: runs of consecutive tokens, dealt to its lanes in turn.
 // Tile t belongs to stripe t mod kStripes. All of this depends on token ids alone, so every
 // schedule, alignment, dtype and backend adds and races the same sets of tokens.
 constexpr int kLanes = 32;
-constexpr int kLaneSize = 32;
-constexpr int kTileSize = kLanes * kLaneSize;
+constexpr int kLaneSize = kTileSize / kLanes;
 constexpr int kRunSize = 8;
-constexpr int kStripes = 128;
 
 template <int kRun = kRunSize>
 SPECDEC_INLINE int token_at(int tile, int lane, uint32_t place) {

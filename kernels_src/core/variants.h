@@ -1,7 +1,7 @@
 // Kernels that are compiled apart from their module, one for each variant.
 //
 // A call that needs a variant for the first time launches nothing. Its export returns the variant's
-// number instead, and specdec_jit/_variants.py supplies a kernel and calls again.
+// number instead, and specdec_jit/_launch/supplier.py supplies a kernel and calls again.
 #pragma once
 
 #include <map>

@@ -38,7 +38,7 @@ inline std::string dtype_text(DLDataType dtype) {
   return (name ? name : "handle") + std::to_string(dtype.bits);
 }
 
-// A value that no kernel can take arrives as a string, in which specdec_jit/_gate.py describes it.
+// A value that no kernel can take arrives as a string, in which Python's gate describes it.
 class Argument {
  public:
   Argument(const char* name, AnyView value)
@@ -122,6 +122,19 @@ class Argument {
   Ids ids() const {
     if (!has_dtype(kDLInt, 32) && !has_dtype(kDLInt, 64)) bad_type("int32 or int64");
     return {data(), stride(0), stride(-1), width() == 8};
+  }
+
+  Ids ids_or_null() const { return is_given() ? ids() : Ids{}; }
+
+  // These two are for specdec_jit's own values, which give 0 or null if they were left out.
+  template <class T>
+  T as() const {
+    return T(is_given() ? value_.cast<int64_t>() : 0);
+  }
+
+  template <class T = int32_t>
+  T* pointer() const {
+    return is_given() ? reinterpret_cast<T*>(data()) : nullptr;
   }
 
   // One row for each request, or one for all.

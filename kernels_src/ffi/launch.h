@@ -10,9 +10,6 @@
 
 namespace specdec {
 
-// With up to 16 blocks each, this many rows or requests fit in one grid.
-constexpr int64_t kMaxRequests = 1 << 26;
-
 inline std::string too_many_rows() {
   return "has more than " + std::to_string(kMaxRequests) + " rows";
 }

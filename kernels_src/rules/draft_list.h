@@ -7,8 +7,6 @@ namespace specdec {
 
 class DraftList {
  public:
-  static constexpr int kLongest = 256;
-
   struct Entry {
     int token;  // kNone in a gap
     float q;    // not yet divided by the total
@@ -91,12 +89,12 @@ class DraftList {
     bool has_p_logits;
   };
 
-  Entry entries_[kLongest];
+  Entry entries_[kLongestList];
   State state_;
 
   // A hash table, in which each entry links to the one that came into its bucket before it.
   int last_in_[kBuckets];
-  int16_t earlier_[kLongest];
+  int16_t earlier_[kLongestList];
 };
 
 }  // namespace specdec

@@ -1,65 +1,10 @@
-// The per-request settings. One table says how each is parsed, which values it may take, and which
-// kernel a call needs once it uses that setting.
-//
-// To add a setting, add a row here and a field to specdec_jit.Sampling, in the same position. The
-// rules then find its value in `SettingValues`. The rows after the keywords depend on each other,
-// so `read_edits` in ops/verify/call.h reads them by name.
+// Checks the values of the settings that abi/settings.h lists, and holds those of one request.
 #pragma once
 
+#include "abi/settings.h"
 #include "core/row.h"
 
 namespace specdec {
-
-// Whose order of edits and filters, and handling of ties, a call follows. Mirrored by
-// specdec_jit/_sampling.py.
-enum class Convention : uint8_t { kTransformers, kVllm, kSglang };
-
-enum class SettingKind : uint8_t {
-  kMagnitude,   // a finite real number, at least 0
-  kFraction,    // a real number from 0 to 1
-  kPenalty,     // a finite real number
-  kDivisor,     // a finite real number, above 0
-  kInteger,     // any integer
-  kCount,       // an integer, at least 0
-  kTokenList,   // ids padded with -1, for all requests or for each
-  kConvention,  // one choice for the whole call
-  kHistory,     // the table of a TokenHistory
-  kBiasIds,     // ids padded with -1, for all requests or for each
-  kBiases,      // a real number for each of those
-};
-
-// What a call needs once it uses a setting: a kernel with filters or with edits, or the outputs
-// that report stops.
-enum class Needs : uint8_t { kNothing, kFilters, kEdits, kStopping };
-
-// clang-format off
-#define SPECDEC_SETTINGS(ROW)                                                       \
-  /*  constant            name                  kind         when off   needs    */ \
-  ROW(kTemperature,       "temperature",        kMagnitude,  1,         kNothing)   \
-  ROW(kTopK,              "top_k",              kInteger,    0,         kFilters)   \
-  ROW(kTopP,              "top_p",              kFraction,   1,         kFilters)   \
-  ROW(kMinP,              "min_p",              kFraction,   0,         kFilters)   \
-  ROW(kSeed,              "seed",               kInteger,    0,         kNothing)   \
-  ROW(kOffset,            "offset",             kInteger,    0,         kNothing)   \
-  ROW(kStopTokens,        "stop_tokens",        kTokenList,  0,         kStopping)  \
-  ROW(kBudget,            "max_tokens",         kCount,      INT64_MAX, kStopping)  \
-  ROW(kConvention,        "convention",         kConvention, 0,         kNothing)   \
-  ROW(kMinTokens,         "min_tokens",         kInteger,    0,         kEdits)     \
-  ROW(kRepetitionPenalty, "repetition_penalty", kDivisor,    1,         kEdits)     \
-  ROW(kPresencePenalty,   "presence_penalty",   kPenalty,    0,         kEdits)     \
-  ROW(kFrequencyPenalty,  "frequency_penalty",  kPenalty,    0,         kEdits)     \
-  ROW(kHistory,           "history",            kHistory,    0,         kNothing)   \
-  ROW(kBiasIds,           "bias_ids",           kBiasIds,    0,         kEdits)     \
-  ROW(kBiasValues,        "bias_values",        kBiases,     0,         kNothing)
-// clang-format on
-
-// The drafter's temperature is read like a setting, but it is not a field of `Sampling`.
-#define SPECDEC_CONSTANT(constant, ...) constant,
-enum SettingName { SPECDEC_SETTINGS(SPECDEC_CONSTANT) kDraftTemperature, kSettingCount };
-#undef SPECDEC_CONSTANT
-
-// The first fields of `Sampling` are also keywords.
-constexpr int kKeywordFields = kMinTokens, kSamplingFields = kDraftTemperature;
 
 struct SettingRow {
   const char* name;
@@ -70,10 +15,6 @@ struct SettingRow {
   SPECDEC_ANYWHERE constexpr bool is_real() const {
     return kind == SettingKind::kMagnitude || kind == SettingKind::kFraction ||
            kind == SettingKind::kPenalty || kind == SettingKind::kDivisor;
-  }
-
-  SPECDEC_ANYWHERE constexpr bool is_integer() const {
-    return kind == SettingKind::kInteger || kind == SettingKind::kCount;
   }
 
   // The host applies these two to scalars, and the device to the entries of tensors.
@@ -104,9 +45,10 @@ SPECDEC_ANYWHERE constexpr uint32_t settings_read(bool with_filters, bool with_e
   uint32_t bits = 0;
   for (int name = 0; name < kSettingCount; ++name) {
     const SettingRow row = setting_row(name);
-    const bool is_compiled = (with_filters || row.needs != Needs::kFilters) &&
-                             (with_edits || row.needs != Needs::kEdits);
-    if ((row.is_real() || row.is_integer()) && is_compiled) bits |= 1u << name;
+    const bool is_compiled =
+        (with_filters || row.needs != Needs::kFilters) &&
+        (with_edits || (row.needs != Needs::kEdits && row.needs != Needs::kHistory));
+    if (row.kind != SettingKind::kOther && is_compiled) bits |= 1u << name;
   }
   return bits;
 }

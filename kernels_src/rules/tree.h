@@ -5,18 +5,7 @@
 
 namespace specdec {
 
-constexpr int kMaxNodes = 1024;
 constexpr int kNone = -1;
-
-// Mirrored by specdec_jit.Status.
-enum Status : int {
-  kBadTarget = 1,
-  kBadDraft = 2,
-  kBadToken = 4,
-  kBadSetting = 8,
-  kBadLayout = 16,
-  kBadTree = 32,
-};
 
 // Where the filters cut a row whose tokens are ordered by falling logit, and then by rising id.
 struct Cutoff {
@@ -87,6 +76,8 @@ struct Node {
       on_path;  // in entry d of a tree's nodes: the node through which the walk passes at depth d
   OpenedNode opened;
 };
+
+static_assert(sizeof(Node) == kNodeBytes);
 
 // The children of `parent` whose numbers lie in [begin, end).
 struct Siblings {

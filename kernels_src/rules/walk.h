@@ -21,21 +21,6 @@
 
 namespace specdec {
 
-// How a node's children were chosen, which cannot be seen from their tokens.
-enum class Drafting : uint8_t {
-  kFixed,               // in any way that ignores the verifier's randomness; q is not used
-  kWithReplacement,     // drawn from q one by one
-  kWithoutReplacement,  // the same, but never a token twice
-  kMixed,               // all but the first are fixed, and the first is drawn from the rest of q
-};
-
-enum class Rule : uint8_t {
-  kToken,    // each sampled child is decided on the spot
-  kBlock,    // its chance is carried into its subtree as a weight, and leaves are decided first
-  kTypical,  // lossy, for fixed drafts: the longest path of tokens that are likely enough
-  kLongest,  // the match rule, trying every sibling that holds the same token
-};
-
 // Whether a rule looks for the longest of several paths.
 SPECDEC_ANYWHERE bool explores(Rule rule) {
   return rule == Rule::kTypical || rule == Rule::kLongest;
@@ -261,7 +246,8 @@ class Walk {
   // How much of q the child was drawn from, or 0 if it is fixed.
   SPECDEC_INLINE Real q_left_for(Distributions& dists, const Visit<Real>& v, int child) const {
     const bool mixed = drafting_ == Drafting::kMixed;
-    // A sibling that has no row cannot take its turn. Fixed drafts need none to.
+    // The sampled child is drawn from all tokens but its siblings', so each of those has to be
+    // tried. If one was given no row, all the children are verified as fixed drafts instead.
     if (mixed && (v.tried != node || tree_.has_child_without_row(node))) return 0;
     const Siblings barred = barred_for(child);
     if (barred.is_empty()) return 1;

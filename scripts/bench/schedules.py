@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from specdec_jit._kernels import library
+from specdec_jit._launch.libraries import library
 
 from . import chains, trees
 from . import harness as h

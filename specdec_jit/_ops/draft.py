@@ -2,12 +2,14 @@
 
 import torch
 
-from .._checks import MAX_NODES, expect_rows, expect_vocabulary, scalar
-from .._gate import expect_main
-from .._launch import launch
-from .._sampling import settings_of
-from .._seeds import Floats, Ints, seed_unless_given
-from .verify import drafting_code
+from .._launch.checks import MAX_NODES, expect_rows, expect_vocabulary, scalar
+from .._launch.export import Export
+from .._launch.gate import expect_main
+from .._types.sampling import Floats, Ints, settings_of
+from .seeds import complete_seed
+from .verify import FIXED, drafting_code
+
+_DRAW = Export("draft", "draw_children")
 
 
 def draw_children(
@@ -42,18 +44,19 @@ def draw_children(
     draft_logits, count = expect_main("draft_logits", draft_logits), scalar("count", count)
     if draft_logits.dim() != 3 or draft_logits.shape[1] > MAX_NODES:
         shape = list(draft_logits.shape)
-        raise ValueError(f"draft_logits must have shape [B, M, V] with M at most 1024, got {shape}")
+        raise ValueError(
+            f"draft_logits must have shape [B, M, V] with M at most {MAX_NODES}, got {shape}"
+        )
     batch, rows, _ = draft_logits.shape
     expect_vocabulary("draft_logits", draft_logits)
     expect_rows("draft_logits", batch * rows)
     if type(count) not in (int, torch.SymInt) or not 1 <= count < MAX_NODES:
-        raise ValueError(f"count must be an int from 1 to 1023, got {count!r}")
-    code = 0 if drafting is None else drafting_code(drafting)
-    settings, passed = settings_of(None, temperature, seed=seed, offset=offset)
-    drawn = (
-        seed_unless_given(settings, generator, draft_logits) if code or seed is not None else None
-    )
+        raise ValueError(f"count must be an int from 1 to {MAX_NODES - 1}, got {count!r}")
+    code = FIXED if drafting is None else drafting_code(drafting)
+    fields = settings_of(None, temperature, seed=seed, offset=offset)
+    if drafting is not None or seed is not None:
+        complete_seed(fields, generator, draft_logits)
     out = draft_logits.new_empty((batch * rows, count), dtype=torch.int32)
-    inputs = draft_logits, nodes, count, code, None, *passed, drawn, None
-    launch("draft", "draw_children", inputs, (out,), True, enable_pdl)
+    fields |= {"draft_logits": draft_logits, "nodes": nodes, "count": count, "drafting": code}
+    _DRAW.launch(fields | {"out": out}, enable_pdl, writes_ours=True)
     return out.view(batch, rows, count)

@@ -4,56 +4,32 @@ from typing import NamedTuple
 
 import torch
 
-from .._gate import expect_main
-from .._launch import adapter_pdl, launch
+from .._launch.export import Export, Fields, adapter_pdl, named
+from .._launch.gate import expect_main
+
+_PICKS, _COINS = Export("from_probs", "verify_picks"), Export("from_probs", "verify_with_coins")
 
 
-class NodeOutputs(NamedTuple):
-    """The tensors that SGLang's and TokenSpeed's calls write."""
+class Candidates(NamedTuple):
+    """The first arguments of SGLang's and TokenSpeed's calls. A chain has no links."""
 
     predicts: torch.Tensor
     accept_index: torch.Tensor
     accept_token_num: torch.Tensor
+    candidates: torch.Tensor
+    is_tree: bool = False
+    retrive_index: torch.Tensor | None = None
+    retrive_next_token: torch.Tensor | None = None
+    retrive_next_sibling: torch.Tensor | None = None
 
 
-Links = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+def verify_picks(tree: Candidates, picks: torch.Tensor, enable_pdl: bool | None = None) -> None:
+    _PICKS.launch(_fields_of(tree) | {"target_predict": picks}, adapter_pdl(enable_pdl))
 
 
-def verify_picks(
-    out: NodeOutputs,
-    candidates: torch.Tensor,
-    links: Links | None,
-    picks: torch.Tensor,
-    enable_pdl: bool | None = None,
-) -> None:
-    inputs = *_head(candidates, links), picks
-    launch("from_probs", "verify_picks", inputs, tuple(out), False, adapter_pdl(enable_pdl))
+def verify_with_coins(tree: Candidates, enable_pdl: bool | None = None, **fields: object) -> None:
+    _COINS.launch(_fields_of(tree) | fields, adapter_pdl(enable_pdl))
 
 
-def verify_with_coins(
-    out: NodeOutputs,
-    candidates: torch.Tensor,
-    links: Links | None,
-    coins: tuple[torch.Tensor, torch.Tensor],
-    target_probs: torch.Tensor,
-    draft_probs: torch.Tensor | None,
-    thresholds: tuple[float, float],
-    *,
-    inclusive: bool = False,
-    subtracts: bool = False,
-    no_proposal: float | None = None,
-    enable_pdl: bool | None = None,
-) -> None:
-    """The keywords are those of `FromProbsArgs`. With `no_proposal`, `draft_probs` is q."""
-    uses_q = no_proposal is not None
-    inputs = (
-        *(*_head(candidates, links), *coins, target_probs, *thresholds),
-        *(inclusive, subtracts, uses_q, no_proposal or 0.0, *([draft_probs] if uses_q else [])),
-    )
-    outputs = tuple(out) if uses_q else (draft_probs, *out)
-    pdl, constants = adapter_pdl(enable_pdl), (*thresholds, no_proposal)
-    launch("from_probs", "verify_with_coins", inputs, outputs, False, pdl, constants)
-
-
-def _head(candidates: torch.Tensor, links: Links | None) -> tuple[object, ...]:
-    return expect_main("candidates", candidates), links is not None, *(links or ())
+def _fields_of(tree: Candidates) -> Fields:
+    return named(tree) | {"candidates": expect_main("candidates", tree.candidates)}

@@ -5,20 +5,18 @@ from typing import Any
 
 import torch
 
-from .._checks import MAX_VOCABULARY, expect_int
-from .._gate import expect_ids, expect_main
-from .._launch import launch
+from .._launch.checks import MAX_VOCABULARY, expect_int
+from .._launch.export import Export
+from .._launch.gate import expect_ids, expect_main
+from .._types.history import HistoryTable, uninitialised_table
 
-# These mirror `TileHistory` in core/history.h, in words of 32 bits.
-_TILE = 1024
-_WORDS = _TILE + 32 + _TILE // 2
-
+_START, _EXTEND = Export("history", "start_history"), Export("history", "extend_history")
 _MOST_ROWS = _MOST_COLUMNS = 2**16
 
 Tokens = Sequence[int] | torch.Tensor
 
 
-class TokenHistory:
+class TokenHistory(HistoryTable):
     """Each slot's prompt and output so far, for the penalties of a `Sampling`.
 
     It keeps counts and not the text, so a context may have any length, and a step's cost grows only
@@ -55,7 +53,8 @@ class TokenHistory:
         for own, ids in zip(counts, texts, strict=True):
             if len(ids):
                 own.index_add_(0, ids.clamp(-2, self._size) + 2, own.new_ones(1).expand(len(ids)))
-        launch("history", "start", (counts, slot, len(texts[1])), (self._table,), False)
+        fields = {"counts": counts, "slot": slot, "output_length": len(texts[1])}
+        _START.launch(fields | {"history": self._table})
 
     def extend(self, tokens: torch.Tensor, slots: torch.Tensor | None = None) -> torch.Tensor:
         """Count a step's tokens as output, in one launch that never waits and can be captured.
@@ -77,7 +76,8 @@ class TokenHistory:
                 f" got {list(shape)}"
             )
         status = tokens.new_empty(shape[0], dtype=torch.int32)
-        launch("history", "extend", (tokens, slots, self._size), (self._table, status), False)
+        fields = {"tokens": tokens, "slots": slots, "vocabulary_size": self._size}
+        _EXTEND.launch(fields | {"history": self._table, "status": status})
         return status
 
     def _on_device(self, argument: str, tokens: Any) -> torch.Tensor:
@@ -94,10 +94,6 @@ class TokenHistory:
         return ids.to(self._table.device, non_blocking=True)
 
 
-def uninitialised_table(slots: int, size: int, device: Any) -> torch.Tensor:
-    return torch.empty(slots, -(-size // _TILE), _WORDS, dtype=torch.int32, device=device)
-
-
 def _as_ids(argument: str, tokens: Any) -> torch.Tensor:
     if not isinstance(tokens, torch.Tensor):
         try:
@@ -108,11 +104,3 @@ def _as_ids(argument: str, tokens: Any) -> torch.Tensor:
     if ids.dim() != 1:
         raise ValueError(f"{argument} must have one dimension, got shape {list(ids.shape)}")
     return ids
-
-
-def table_of(history: TokenHistory | None) -> torch.Tensor | None:
-    """Return what the kernels take."""
-    if history is not None and not isinstance(history, TokenHistory):
-        name = type(history).__name__
-        raise TypeError(f"history must be a specdec_jit.TokenHistory, got {name}")
-    return None if history is None else history._table

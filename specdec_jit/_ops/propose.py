@@ -2,14 +2,16 @@
 
 import torch
 
-from .._checks import MAX_NODES, expect_int, expect_rows
-from .._gate import expect_main
-from .._launch import launch
-from .._sampling import Sampling, settings_of
-from .._seeds import Ints, as_int64, seed_unless_given
-from .._sparse import LONGEST_LIST, USUAL_KEEP, SparseProbs, expect_keep
-from .._vocabulary import DraftVocabulary, maps_of
+from .._launch.checks import MAX_NODES, expect_int, expect_rows
+from .._launch.export import Export
+from .._launch.gate import expect_main
+from .._types.sampling import Ints, Sampling, as_int64, settings_of
+from .._types.sparse import LONGEST_LIST, USUAL_KEEP, SparseProbs, expect_keep
+from .._types.vocabulary import DraftVocabulary, vocabulary_fields
+from .seeds import complete_seed
 from .verify import drafting_code
+
+PROPOSE = Export("propose", "propose")
 
 
 def propose(
@@ -61,29 +63,43 @@ def propose(
     rows = logits.shape[:-1]
     if len(rows) not in (1, 2) or (len(rows) == 2 and rows[1] > MAX_NODES):
         raise ValueError(
-            "draft_logits must have shape [B, V], or [B, M, V] with M at most 1024,"
+            f"draft_logits must have shape [B, V], or [B, M, V] with M at most {MAX_NODES},"
             f" got {list(logits.shape)}"
         )
-    expect_rows("draft_logits", total := rows[0] * rows[1] if len(rows) == 2 else rows[0])
+    expect_rows("draft_logits", rows[0] * rows[1] if len(rows) == 2 else rows[0])
     count = 1 if children is None else expect_int("children", children)
     if not 1 <= count <= LONGEST_LIST:
         raise ValueError(f"children must be from 1 to {LONGEST_LIST}, got {count}")
     code = drafting_code("with_replacement" if drafting is None and count == 1 else drafting)
     if sampling is None:
         raise TypeError("sampling must be a specdec_jit.Sampling, got None")
-    settings, passed = settings_of(sampling)
+    fields = settings_of(sampling)
     if not (out is None or isinstance(out, SparseProbs)):
         raise TypeError(f"out must be a SparseProbs, got {type(out).__name__}")
 
-    tokens = logits.new_empty(total, count, dtype=torch.int32)
+    tokens = logits.new_empty(rows if children is None else (*rows, count), dtype=torch.int32)
     q = out
     if q is None:
         ids = tokens.new_empty(*rows, keep)
         q = SparseProbs(ids, torch.empty_like(ids, dtype=torch.float32))
-    inputs = (
-        logits, *maps_of(draft_vocabulary), draft_tokens, parents, slots, *passed,
-        seed_unless_given(settings, generator, logits), token_bitmask, keep, count, code,
-        as_int64("node", node), out is not None,
-    )  # fmt: skip
-    launch("propose", "propose", inputs, (tokens, q.ids, q.probs), out is None, enable_pdl)
-    return tokens.view(rows if children is None else (*rows, count)), q
+    complete_seed(fields, generator, logits)
+    if draft_vocabulary is not None:
+        fields |= vocabulary_fields(draft_vocabulary)
+    fields |= {
+        "draft_logits": logits,
+        "node": as_int64("node", node),
+        "draft_tokens": draft_tokens,
+        "parents": parents,
+        "slots": slots,
+        "token_bitmask": token_bitmask,
+        "keep": keep,
+        "children": count,
+        "drafting": code,
+        "is_store": out is not None,
+        "no_token": -1,
+        "out_drafts": tokens,
+        "out_ids": q.ids,
+        "out_probs": q.probs,
+    }
+    PROPOSE.launch(fields, enable_pdl, writes_ours=out is None)
+    return tokens, q

@@ -2,11 +2,13 @@
 
 import torch
 
-from .._checks import expect_rows
-from .._gate import expect_main
-from .._launch import launch
-from .._sampling import UNSET_INT, UNSET_ONE, UNSET_ZERO, Sampling, settings_of
-from .._seeds import Floats, Ints, seed_unless_given
+from .._launch.checks import expect_rows
+from .._launch.export import Export
+from .._launch.gate import expect_main
+from .._types.sampling import UNSET_INT, UNSET_ONE, UNSET_ZERO, Floats, Ints, Sampling, settings_of
+from .seeds import complete_seed
+
+_SAMPLE = Export("verify", "sample")
 
 
 def sample(
@@ -34,9 +36,9 @@ def sample(
     if len(shape := logits.shape) != 2:
         raise ValueError(f"logits must have shape [B, V], got {list(shape)}")
     expect_rows("logits", shape[0])
-    settings, passed = settings_of(sampling, temperature, top_k, top_p, min_p, seed, offset)
-    drawn = seed_unless_given(settings, generator, logits)
+    fields = settings_of(sampling, temperature, top_k, top_p, min_p, seed, offset)
+    complete_seed(fields, generator, logits)
     out = logits.new_empty(shape[0], dtype=torch.int32)
-    inputs = logits, slots, *passed, drawn, token_bitmask
-    launch("verify", "sample", inputs, (out,), True, enable_pdl)
+    fields |= {"logits": logits, "slots": slots, "token_bitmask": token_bitmask, "out": out}
+    _SAMPLE.launch(fields, enable_pdl, writes_ours=True)
     return out

@@ -2,10 +2,12 @@
 
 import torch
 
-from .._checks import expect_rows, expect_vocabulary
-from .._gate import FLOATS, expect_main
-from .._launch import launch
-from .._seeds import Floats
+from .._launch.checks import expect_rows, expect_vocabulary
+from .._launch.export import Export
+from .._launch.gate import FLOATS, expect_main
+from .._types.sampling import Floats
+
+_SOFTMAX = Export("softmax", "softmax")
 
 
 def softmax(
@@ -32,7 +34,9 @@ def softmax(
         out_dtype: float32, float16 or bfloat16. With `out`, it may be left at its default.
     """
     logits = expect_main("logits", logits)
-    if type(out_dtype) is not torch.dtype or out_dtype not in FLOATS:
+    if out_dtype is not torch.float32 and (
+        type(out_dtype) is not torch.dtype or out_dtype not in FLOATS
+    ):
         got = out_dtype if type(out_dtype) is torch.dtype else type(out_dtype).__name__
         raise TypeError(f"out_dtype must be float32, float16 or bfloat16, got {got}")
     is_ours = out is None
@@ -41,6 +45,7 @@ def softmax(
         out = torch.empty_like(logits, dtype=out_dtype, memory_format=torch.contiguous_format)
     elif isinstance(out, torch.Tensor) and out_dtype not in (torch.float32, out.dtype):
         raise TypeError(f"out is {out.dtype}, but out_dtype is {out_dtype}")
-    inputs = logits, 1.0 if temperature is None else temperature
-    launch("softmax", "softmax", inputs, (out,), is_ours, enable_pdl)
+    temperature = 1.0 if temperature is None else temperature
+    fields = {"logits": logits, "temperature": temperature, "out": out}
+    _SOFTMAX.launch(fields, enable_pdl, writes_ours=is_ours)
     return out

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from .._checks import expect_int, scalar
-from .._gate import expect_ids
+from .._launch.checks import expect_int, scalar
+from .._launch.gate import expect_ids
 
 
 def parents_from_choices(

@@ -4,10 +4,13 @@ from typing import NamedTuple
 
 import torch
 
-from .._checks import MAX_NODES, expect_drafts, expect_rows, flag, scalar
-from .._gate import expect_main
-from .._launch import launch
-from .._seeds import Ints
+from .._launch.checks import MAX_NODES, expect_drafts, expect_rows, flag, scalar
+from .._launch.export import Export, named
+from .._launch.gate import expect_main
+from .._types.sampling import Ints
+
+_ANCESTRY, _COMPACTION = Export("tree_utils", "ancestry"), Export("tree_utils", "compaction")
+_EXTRACT = Export("tree_utils", "extract")
 
 
 def tree_positions(parents: torch.Tensor, start: Ints = 0) -> torch.Tensor:
@@ -23,7 +26,8 @@ def tree_positions(parents: torch.Tensor, start: Ints = 0) -> torch.Tensor:
     requests = batch[0] if batch else 1
     expect_rows("parents", requests * size)
     positions = parents.new_empty((*batch, size), dtype=torch.int64)
-    launch("tree_utils", "ancestry", (parents, requests, start), (positions,), True)
+    fields = {"parents": parents, "requests": requests, "start": start, "positions": positions}
+    _ANCESTRY.launch(fields)
     return positions
 
 
@@ -38,8 +42,8 @@ def tree_mask(parents: torch.Tensor, *, packed: bool = False) -> torch.Tensor:
     expect_rows("parents", parents.numel())
     width, dtype = (-(-size // 32), torch.int32) if packed else (size, torch.bool)
     mask = parents.new_empty((*parents.shape, width), dtype=dtype)
-    outputs = (None, None, mask) if packed else (None, mask)
-    launch("tree_utils", "ancestry", (parents, parents.numel() // size, 0), outputs, True)
+    fields = {"parents": parents, "requests": parents.numel() // size, "start": 0}
+    _ANCESTRY.launch(fields | {"packed_mask" if packed else "mask": mask})
     return mask
 
 
@@ -47,7 +51,7 @@ def _expect_parents(parents: torch.Tensor) -> torch.Tensor:
     parents = expect_main("parents", parents)
     if parents.dim() not in (1, 2) or not 1 <= parents.shape[-1] <= MAX_NODES:
         shape = list(parents.shape)
-        raise ValueError(f"parents must be [N] or [B, N] with N from 1 to 1024, got {shape}")
+        raise ValueError(f"parents must be [N] or [B, N] with N from 1 to {MAX_NODES}, got {shape}")
     return parents
 
 
@@ -73,7 +77,7 @@ def compaction(
     expect_drafts("nodes", nodes, with_root=True)
     shapes = nodes.shape, nodes.shape, nodes.shape[:1]
     indices = Compaction(*(nodes.new_empty(shape, dtype=torch.int64) for shape in shapes))
-    launch("tree_utils", "compaction", (nodes, cu_rows, start), tuple(indices), True)
+    _COMPACTION.launch({"nodes": nodes, "cu_rows": cu_rows, "start": start, **named(indices)})
     return indices
 
 
@@ -117,10 +121,16 @@ def extract_draft_tokens(
     _expect_size("max_draft_len", max_draft_len, expect_main(*starts).shape, 1)
     _expect_size("max_total_draft_tokens", max_total_draft_tokens, expect_main(*buffer).shape, 1)
     status = new_draft_tokens.new_empty(new_draft_tokens.shape[0], dtype=torch.int32)
-    indices = tokens_gather_idx, top_k_list, draft_tokens_indices_cumsum, cur_draft_idx
-    launch(
-        "tree_utils", "extract", (new_draft_tokens, *indices), (draft_tokens_buffer, status), False
-    )
+    fields = {
+        "new_draft_tokens": new_draft_tokens,
+        "tokens_gather_idx": tokens_gather_idx,
+        "top_k_list": top_k_list,
+        "draft_tokens_indices_cumsum": draft_tokens_indices_cumsum,
+        "cur_draft_idx": cur_draft_idx,
+        "draft_tokens_buffer": draft_tokens_buffer,
+        "status": status,
+    }
+    _EXTRACT.launch(fields)
     return status
 
 

@@ -2,23 +2,33 @@
 
 import torch
 
-from .._checks import choice, expect_drafts, flag
-from .._gate import expect_main
-from .._launch import launch
-from .._logprobs import Logprobs, new_fields, new_notes, values_for
-from .._result import VerifyResult
-from .._sampling import UNSET_INT, UNSET_ONE, UNSET_ZERO, Bound, Sampling, settings_of
-from .._seeds import Floats, Ints, seed_unless_given
-from .._sparse import SparseProbs
-from .._vocabulary import DraftVocabulary, maps_of
+from .._launch import abi
+from .._launch.checks import choice, expect_drafts, flag
+from .._launch.export import Export, Fields
+from .._launch.gate import expect_main
+from .._types.logprobs import KINDS, Logprobs, new_fields, new_notes
+from .._types.result import VerifyResult
+from .._types.sampling import (
+    UNSET_INT,
+    UNSET_ONE,
+    UNSET_ZERO,
+    Floats,
+    Ints,
+    Sampling,
+    UnsetFloat,
+    settings_of,
+)
+from .._types.sparse import SparseProbs
+from .._types.vocabulary import DraftVocabulary, vocabulary_fields
+from .seeds import complete_seed
 
-_RULES = ("token", "block", "typical")
-_DRAFTINGS = ("with_replacement", "without_replacement", "mixed")
-_THRESHOLD, _ALPHA = 0.09, 0.3  # Medusa's
+RULES = {name: code for name, code in abi.members("Rule").items() if name != "longest"}
+_DRAFTINGS = abi.members("Drafting")
+FIXED = _DRAFTINGS.pop("fixed")
+_THRESHOLD, _ALPHA = UnsetFloat(0.09), UnsetFloat(0.3)  # Medusa's
 
-# The parents, the ranks and the drafting's code, or nothing for a chain. With ranks, siblings may
-# repeat, and of the longest matching paths the one of the lowest rank wins.
-Tree = tuple[torch.Tensor, torch.Tensor | None, int] | tuple[()]
+# Chains and trees each have a first call, which waits for its tuned kernel.
+VERIFY, _VERIFY_TREE = Export("verify", "verify"), Export("verify", "verify")
 
 
 def verify_chain(
@@ -90,13 +100,16 @@ def verify_chain(
         ValueError, TypeError: for a bad argument, before the launch. Bad values inside
             tensors set `status` instead.
     """
-    bound = settings_of(
+    fields = settings_of(
         sampling, temperature, top_k, top_p, min_p, seed, offset, stop_tokens, max_tokens
     )
+    fields["draft_tokens"] = draft_tokens
     return run_verification(
-        "verify_chain", target_logits, draft_tokens, bound, (), draft_logits, draft_probs,
-        draft_temperature, draft_vocabulary, cu_rows, rule, typical_threshold, typical_alpha,
-        logprobs, out, token_bitmask, slots, generator, enable_pdl,
+        VERIFY, target_logits, fields, draft_logits=draft_logits, draft_probs=draft_probs,
+        draft_temperature=draft_temperature, draft_vocabulary=draft_vocabulary, cu_rows=cu_rows,
+        rule=rule, typical_threshold=typical_threshold, typical_alpha=typical_alpha,
+        logprobs=logprobs, out=out, token_bitmask=token_bitmask, slots=slots, generator=generator,
+        enable_pdl=enable_pdl,
     )  # fmt: skip
 
 
@@ -149,33 +162,38 @@ def verify_tree(
     Returns:
         The result, whose `nodes` holds the accepted path.
     """
-    tree = tree_of(parents, drafting, draft_logits is not None or draft_probs is not None)
-    bound = settings_of(
+    fields = settings_of(
         sampling, temperature, top_k, top_p, min_p, seed, offset, stop_tokens, max_tokens
     )
+    with_q = draft_logits is not None or draft_probs is not None
+    fields |= tree_fields(tokens, parents, drafting, with_q)
     return run_verification(
-        "verify_tree", target_logits, tokens, bound, tree, draft_logits, draft_probs,
-        draft_temperature, draft_vocabulary, cu_rows, rule, typical_threshold, typical_alpha,
-        logprobs, out, token_bitmask, slots, generator, enable_pdl,
+        _VERIFY_TREE, target_logits, fields, draft_logits=draft_logits, draft_probs=draft_probs,
+        draft_temperature=draft_temperature, draft_vocabulary=draft_vocabulary, cu_rows=cu_rows,
+        rule=rule, typical_threshold=typical_threshold, typical_alpha=typical_alpha,
+        logprobs=logprobs, out=out, token_bitmask=token_bitmask, slots=slots, generator=generator,
+        enable_pdl=enable_pdl,
     )  # fmt: skip
 
 
-def tree_of(parents: torch.Tensor, drafting: str | None, with_q: bool) -> Tree:
+def tree_fields(
+    tokens: torch.Tensor, parents: torch.Tensor, drafting: str | None = None, with_q: bool = False
+) -> Fields:
     if drafting is not None and not with_q:
         raise ValueError("drafting applies only to draft_logits or draft_probs")
-    return parents, None, drafting_code(drafting) if with_q else 0
+    code = drafting_code(drafting) if with_q else FIXED
+    return {"is_tree": True, "tokens": tokens, "parents": parents, "drafting": code}
 
 
 def drafting_code(drafting: str | None) -> int:
-    return 1 + choice("drafting", drafting, _DRAFTINGS)
+    return choice("drafting", drafting, _DRAFTINGS)
 
 
 def run_verification(
-    function: str,
+    export: Export,
     logits: torch.Tensor,
-    tokens: torch.Tensor,
-    bound: Bound,
-    tree: Tree = (),
+    fields: Fields,
+    *,
     draft_logits: torch.Tensor | None = None,
     draft_probs: torch.Tensor | SparseProbs | None = None,
     draft_temperature: Floats | None = None,
@@ -190,74 +208,104 @@ def run_verification(
     slots: torch.Tensor | None = None,
     generator: torch.Generator | None = None,
     enable_pdl: bool | None = False,
-    module: str = "verify",
-    leading: tuple[object, ...] = (),
 ) -> VerifyResult:
-    """Call an export that reads a chain or a tree, after the logits and any `leading` values."""
+    """Add the options of `verify_chain` to `fields`, which has the settings and the drafts.
+
+    Only the options that are in use become fields, since each one costs a call time.
+    """
     # With `out`, nothing here looks into the logits, and the launch finds what else may be odd.
     if out is None or type(logits) is not torch.Tensor or not (logits.is_cuda or logits.is_cpu):
         logits = expect_main("target_logits", logits)
-    settings, passed = bound
-    rule_code = choice("rule", rule, _RULES)
+    fields["target_logits"] = logits
+    if type(rule) is not str or rule != "token":
+        fields["rule"] = choice("rule", rule, RULES)
+    if rule == "typical" or not type(typical_threshold) is type(typical_alpha) is UnsetFloat:
+        fields["typical_threshold"] = _plain_float(typical_threshold)
+        fields["typical_alpha"] = _plain_float(typical_alpha)
+    if cu_rows is not None:
+        fields["cu_rows"] = cu_rows
+    if slots is not None:
+        fields["slots"] = slots
+    if token_bitmask is not None:
+        fields["token_bitmask"] = token_bitmask
+    if draft_logits is not None or draft_probs is not None:
+        if rule == "typical":
+            raise ValueError('rule="typical" takes neither draft_logits nor draft_probs')
+        fields |= _q_fields(draft_logits, draft_probs)
+    if draft_temperature is not None:
+        fields["draft_temperature"] = draft_temperature
+    if draft_vocabulary is not None:
+        fields |= vocabulary_fields(draft_vocabulary)
+
     if type(logprobs) is not bool and not isinstance(logprobs, Logprobs):
         logprobs = flag("logprobs", logprobs)
-    with_q = draft_logits is not None or draft_probs is not None
-    if rule == "typical" and with_q:
-        raise ValueError('rule="typical" takes neither draft_logits nor draft_probs')
     is_ours = out is None
     if out is None:
-        cuts = settings.stop_tokens is not None or settings.max_tokens is not None
-        out = _new_result(logits, tokens, len(tree) > 0, logprobs, cuts)
+        out = _new_result(logits, fields, logprobs)
     elif not isinstance(out, VerifyResult):
         raise TypeError(f"out must be a VerifyResult, got {type(out).__name__}")
-    asked: tuple[object, ...] = (logprobs,)
-    described: tuple[object, ...] = ()
-    if isinstance(logprobs, Logprobs):
-        asked, described = values_for(logprobs, out)
-        shape = expect_drafts("tokens" if tree else "draft_tokens", tokens, len(tree) > 0)
-        described += (new_notes(expect_main("target_logits", logits), *shape),)
-    elif not (out.ranks is out.top_ids is out.top_logprobs is out.entropy is None):
-        raise ValueError("out has fields that only logprobs=Logprobs(...) fills")
-    drawn = seed_unless_given(settings, generator, logits)
-    draft: tuple[object, ...] = (False,)
-    if with_q or draft_temperature is not None or draft_vocabulary is not None:
-        q = _probs_and_ids(draft_probs)
-        draft = True, draft_logits, *q, draft_temperature, *maps_of(draft_vocabulary)
-    thresholds = typical_threshold, typical_alpha
-    inputs = (
-        logits, *leading, tokens, *tree, cu_rows, slots, *passed, drawn, token_bitmask, *draft,
-        rule_code, typical_threshold, typical_alpha, *asked,
-    )  # fmt: skip
-    outputs: tuple[object, ...] = out.tokens, out.num_accepted, out.status
-    if tree or described or not (out.logprobs is out.num_emitted is out.finish is None):
-        outputs += out.logprobs, out.num_emitted, out.finish, out.nodes if tree else None
-        outputs += described
-    launch(module, function, inputs, outputs, is_ours, enable_pdl, thresholds)
+    _add_outputs(fields, out, logprobs)
+    complete_seed(fields, generator, logits)
+    export.launch(fields, enable_pdl, writes_ours=is_ours)
     return out
 
 
-def _probs_and_ids(q: torch.Tensor | SparseProbs | None) -> tuple[object, object]:
-    if not isinstance(q, SparseProbs):
-        return q, None
-    if q.ids is None or q.probs is None:
+def _plain_float(value: float) -> float:
+    return float(value) if type(value) is UnsetFloat else value
+
+
+def _q_fields(logits: torch.Tensor | None, probs: torch.Tensor | SparseProbs | None) -> Fields:
+    if not isinstance(probs, SparseProbs):
+        return {"draft_logits": logits, "draft_probs": probs}
+    if probs.ids is None or probs.probs is None:
         raise TypeError("draft_probs must have both ids and probs, got None")
-    return q.probs, q.ids
+    return {"draft_logits": logits, "draft_probs": probs.probs, "draft_ids": probs.ids}
 
 
-def _new_result(
-    logits: torch.Tensor, drafts: torch.Tensor, is_tree: bool, logprobs: bool | Logprobs, cuts: bool
-) -> VerifyResult:
-    requests, nodes = expect_drafts("tokens" if is_tree else "draft_tokens", drafts, is_tree)
+def _shape_of(fields: Fields) -> tuple[int, int]:
+    """Return the number of requests, and of each one's nodes."""
+    name = "tokens" if "tokens" in fields else "draft_tokens"
+    return expect_drafts(name, fields[name], with_root=name == "tokens")
+
+
+def _add_outputs(fields: Fields, out: VerifyResult, logprobs: bool | Logprobs) -> None:
+    fields["out_tokens"], fields["out_status"] = out.tokens, out.status
+    fields["out_num_accepted"] = out.num_accepted
+    if "tokens" in fields:
+        fields["out_nodes"] = out.nodes
+    if not (out.num_emitted is out.finish is None):
+        fields["out_num_emitted"], fields["out_finish"] = out.num_emitted, out.finish
+    if logprobs or out.logprobs is not None:
+        fields["wants_logprobs"], fields["out_logprobs"] = logprobs is not False, out.logprobs
+    if isinstance(logprobs, Logprobs):
+        if logprobs.entropy and out.entropy is None:
+            raise TypeError("out.entropy must be a tensor, got None")
+        logits = expect_main("target_logits", fields["target_logits"])
+        fields |= {
+            "logprobs_of": KINDS[logprobs.of],
+            "top": logprobs.top,
+            "out_ranks": out.ranks,
+            "out_top_ids": out.top_ids,
+            "out_top_logprobs": out.top_logprobs,
+            "out_entropy": out.entropy,
+            "notes": new_notes(logits, *_shape_of(fields)),
+        }
+    elif not (out.ranks is out.top_ids is out.top_logprobs is out.entropy is None):
+        raise ValueError("out has fields that only logprobs=Logprobs(...) fills")
+
+
+def _new_result(logits: torch.Tensor, call: Fields, logprobs: bool | Logprobs) -> VerifyResult:
+    requests, nodes = _shape_of(call)
     tokens = logits.new_empty(requests, nodes, dtype=torch.int32)
     counts = tokens.new_empty(requests)
     fields = {"tokens": tokens, "num_accepted": counts, "status": torch.empty_like(counts)}
-    if is_tree:
+    if "tokens" in call:
         fields["nodes"] = torch.empty_like(tokens)
     if logprobs:
         fields["logprobs"] = torch.empty_like(tokens, dtype=torch.float32)
     if isinstance(logprobs, Logprobs):
         fields |= new_fields(logprobs, tokens)
-    if cuts:
+    if "stop_tokens" in call or "max_tokens" in call:
         fields |= {"num_emitted": torch.empty_like(counts), "finish": torch.empty_like(counts)}
     if torch.compiler.is_compiling():
         return VerifyResult(**fields)

@@ -8,17 +8,20 @@ from typing import Any
 
 import torch
 
-from .._gate import expect_tensor, number
-from .._launch import launch
-from .._ops.verify import Tree, run_verification
-from .._result import VerifyResult
-from .._sampling import PENALTIES, Settings, settings_of, unbound
-from .._seeds import is_greedy, seed_unless_given
-from .._sparse import SparseProbs
+from .._launch import abi
+from .._launch.export import Export, Fields
+from .._launch.gate import expect_tensor, number
+from .._ops.seeds import complete_seed, is_greedy
+from .._ops.verify import VERIFY, run_verification
+from .._types.result import VerifyResult
+from .._types.sampling import PENALTIES, settings_of
+from .._types.sparse import SparseProbs
 from .shard import Shard, is_dtensor
 
-_NODE_BYTES = 56  # of a `Node` in rules/tree.h
-_LISTS = ("stop_tokens", "bias_ids", "bias_values")  # with one dimension, one list serves all
+_GREEDY, _RAGGED = Export("shards", "verify_greedy"), Export("shards", "ragged_shares")
+_NODE_BYTES = abi.constant("kNodeBytes")
+# With one dimension, each of these serves all requests.
+_LISTS = ("stop_tokens", "bias_ids", "bias_values", "parents")
 
 # The settings that can change a greedy request's token, and their values when they are off.
 _EDITS = {**PENALTIES, "min_tokens": 0, "bias_ids": None}
@@ -29,29 +32,26 @@ def _keywords_of(function: Callable[..., Any]) -> frozenset[str]:
     return frozenset(inspect.signature(function).parameters)
 
 
-def options_of(unsharded: Callable[..., Any], given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """Divide the keywords of a call into its `Settings` and the rest."""
+def options_of(
+    unsharded: Callable[..., Any], given: dict[str, Any]
+) -> tuple[Fields, dict[str, Any]]:
+    """Divide the keywords of a call into its settings and the rest."""
     if unknown := given.keys() - _keywords_of(unsharded):
         raise TypeError(f"{unsharded.__name__} got an unexpected keyword argument {min(unknown)!r}")
     rest = dict(given)
-    shorthand = {name: rest.pop(name) for name in given.keys() & Settings._fields}
-    settings, _ = settings_of(rest.pop("sampling", None), **shorthand)
-    return Settings(*settings), rest
+    shorthand = {name: rest.pop(name) for name in abi.SETTINGS if name in given}
+    return settings_of(rest.pop("sampling", None), **shorthand), rest
 
 
 class Batch:
-    """Making one checks the call as the unsharded one would, and does not communicate."""
+    """Making one checks the call as the unsharded one would, and runs no collective."""
 
     def __init__(
-        self, shard: Shard, tokens: torch.Tensor, tree: Tree, settings: Any, options: dict[str, Any]
+        self, shard: Shard, drafts: Fields, settings: Fields, options: dict[str, Any]
     ) -> None:
-        self._shard, self._tokens, self._tree = shard, tokens, tree
+        self._shard, self._drafts, self._settings = shard, drafts, settings
         # Every rank draws, so that equal generators stay equal.
-        if (
-            seed := seed_unless_given(settings, options.pop("generator", None), shard.rows)
-        ) is None:
-            seed = settings.seed
-        self._settings = settings._replace(seed=seed)
+        complete_seed(settings, options.pop("generator", None), shard.rows)
         self._q_shards = {
             name: Shard(name, q, shard.group, None if is_dtensor(q) else shard.size)
             for name in ("draft_logits", "draft_probs")
@@ -59,7 +59,7 @@ class Batch:
         }
         stand_ins = {name: q.stand_in() for name, q in self._q_shards.items()}
         self._options: dict[str, Any] = options | stand_ins
-        self._out = self._options["out"] = self._run_whole("verify", "verify_share", None)
+        self._out = self._options["out"] = self._run_whole(VERIFY, only_checks=True)
 
         self._requests, self._nodes = self._out.tokens.shape
         self._share = share = -(-self._requests // shard.ranks)
@@ -73,7 +73,8 @@ class Batch:
         if self._needs_only_best_tokens():
             bests = self._shard.best_tokens()
             scratch = bests.new_empty(self._requests, self._nodes, _NODE_BYTES, dtype=torch.uint8)
-            return self._run_whole("shards", "verify_greedy", bests, scratch, self._shard.width)
+            width = self._shard.width
+            return self._run_whole(_GREEDY, bests=bests, scratch=scratch, shard_width=width)
         self._verify_in_shares()
         return self._out
 
@@ -91,21 +92,19 @@ class Batch:
             is_greedy(self._settings)
             and self._out.logprobs is None
             and self._options.get("token_bitmask") is None
-            and all(is_off(getattr(self._settings, name), off) for name, off in _EDITS.items())
+            and all(is_off(self._settings.get(name), off) for name, off in _EDITS.items())
         )
 
-    def _run_whole(self, module: str, function: str, *leading: object) -> VerifyResult:
-        return run_verification(
-            function, self._shard.stand_in(), self._tokens, unbound(self._settings), self._tree,
-            **self._options, module=module, leading=(*leading, bool(self._tree)),
-        )  # fmt: skip
+    def _run_whole(self, export: Export, **further: Any) -> VerifyResult:
+        fields = self._settings | self._drafts | further
+        return run_verification(export, self._shard.stand_in(), fields, **self._options)
 
     def _verify_in_shares(self) -> None:
         """The fields of a share's result lie side by side, so that one collective gathers all."""
         fields = {
             name: field
             for name, field in vars(self._out).items()
-            if field is not None and (self._tree or name != "nodes")
+            if field is not None and ("tokens" in self._drafts or name != "nodes")
         }
         widths = [math.prod(field.shape[1:]) for field in fields.values()]
 
@@ -127,20 +126,20 @@ class Batch:
         if (slots := options.get("slots")) is not None:
             options["slots"] = self._of_own("slots", slots)
         else:
-            settings = Settings(*map(self._of_own, Settings._fields, settings))
+            settings = self._all_of_own(settings)
             for name in {"draft_logits", "draft_probs", "draft_temperature"} - set(self._q_shards):
                 options[name] = self._of_own(name, options.get(name))
-        tree: Any = self._tree and (self._of_own("parents", self._tree[0]), *self._tree[1:])
-        run_verification(
-            "verify_share", logits, self._of_own("tokens", self._tokens), unbound(settings), tree,
-            **options, leading=(self._first, bool(tree)),
-        )  # fmt: skip
+        fields = settings | self._all_of_own(self._drafts) | {"first_request": self._first}
+        run_verification(VERIFY, logits, fields, **options)
+
+    def _all_of_own(self, fields: Fields) -> Fields:
+        return {name: self._of_own(name, value) for name, value in fields.items()}
 
     def _of_own(self, name: str, value: Any) -> Any:
         """This rank's part of what has an entry for each request. The rest serves all requests."""
         if isinstance(value, SparseProbs):
             return SparseProbs(*(self._of_own(name, lists) for lists in value))
-        if not hasattr(value, "shape") or len(value.shape) <= (name in (*_LISTS, "parents")):
+        if not hasattr(value, "shape") or len(value.shape) <= (name in _LISTS):
             return value
         return expect_tensor(name, value)[self._own] if torch.is_tensor(value) else value[self._own]
 
@@ -154,8 +153,9 @@ class Batch:
         # Only the device knows how many rows a request has, so each is sent with room for all.
         sources = rows.new_empty(self._requests, self._nodes, dtype=torch.int64)
         starts = sources.new_empty(shard.ranks, self._share + 1)
-        inputs = cu_rows, len(rows), self._nodes, self._share, shard.ranks
-        launch("shards", "ragged_shares", inputs, (sources, starts), True)
+        sizes = {"nodes": self._nodes, "share": self._share, "ranks": shard.ranks}
+        given = {"cu_rows": cu_rows, "packed_rows": len(rows)}
+        _RAGGED.launch(given | sizes | {"sources": sources, "starts": starts})
         if mask is not None:
             mask = _rows_at(expect_tensor("token_bitmask", mask), sources[self._own]).flatten(0, 1)
         logits = shard.exchange(_rows_at(rows, sources), self._counts).flatten(0, 1)

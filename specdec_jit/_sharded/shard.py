@@ -5,9 +5,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._checks import MAX_VOCABULARY, expect_int
-from .._gate import expect_logits, expect_main
-from .._launch import launch
+from .._launch import abi
+from .._launch.checks import MAX_VOCABULARY, expect_int
+from .._launch.export import Export
+from .._launch.gate import expect_logits, expect_main
+
+_PACK = Export("shards", "pack_bests")
+_BEST_WORDS = abi.constant("kShardBestBytes") // 8
 
 
 def is_dtensor(value: object) -> bool:
@@ -66,14 +70,14 @@ class Shard:
         return parts.unflatten(0, (self.ranks, own)).movedim(0, -2).flatten(-2)[..., : self.size]
 
     def best_tokens(self) -> torch.Tensor:
-        """Return [ranks, rows, 2]: a `ShardBest` of ops/shards/args.h from every rank."""
+        """Return each row's best logit and its place from every rank, as `ShardBest` structs."""
         rows = self.rows[..., : self._real]
         if not self._real:
             rows = rows.new_full((*rows.shape[:-1], 1), -torch.inf)
         maxima, places = (found.flatten() for found in rows.max(-1))
-        bests = places.new_empty(len(places), 2)
-        inputs = rows if rows.dim() == 3 else rows[:, None], maxima, places
-        launch("shards", "pack_bests", inputs, (bests,), True)
+        bests = places.new_empty(len(places), _BEST_WORDS)
+        rows = rows if rows.dim() == 3 else rows[:, None]
+        _PACK.launch({"logits": rows, "maxima": maxima, "places": places, "bests": bests})
         return self.gather(bests)
 
     def gather(self, own: torch.Tensor) -> torch.Tensor:

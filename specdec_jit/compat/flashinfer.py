@@ -7,12 +7,12 @@ unless `batch_invariant` is set. `deterministic` has no effect, as results alway
 
 import torch
 
-from .._checks import choice, expect_drafts, expect_rows, expect_vocabulary, flag, refuse
-from .._gate import expect_dtype, expect_main, expect_tensor
-from .._launch import adapter_pdl, launch
+from .._launch.checks import choice, expect_drafts, expect_rows, expect_vocabulary, flag, refuse
+from .._launch.export import Export, adapter_pdl
+from .._launch.gate import expect_dtype, expect_main, expect_tensor
+from .._ops.seeds import draw_seed
 from .._ops.softmax import softmax as _softmax
-from .._sampling import CONVENTIONS, Settings, unbound
-from .._seeds import Floats, Ints, as_int64, draw_seed
+from .._types.sampling import CONVENTIONS, Floats, Ints, as_int64
 
 __all__ = [
     "chain_speculative_sampling",
@@ -21,7 +21,8 @@ __all__ = [
     "top_k_top_p_sampling_from_logits",
 ]
 
-_ORDERS = ("top_k_first", "joint")
+_VERIFY, _SAMPLE = Export("from_probs", "verify_with_seed"), Export("verify", "sample_indexed")
+_ORDERS = {"top_k_first": CONVENTIONS["transformers"], "joint": CONVENTIONS["sglang"]}
 # What torch can convert to float32 without dropping a part of it.
 _REALS = {
     *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
@@ -76,10 +77,20 @@ def chain_speculative_sampling(
     old_passed, old_emitted = maybe_output_accepted_token_num, maybe_output_emitted_draft_token_num
     passed = tokens.new_empty(batch) if old_passed is None else old_passed
     emitted = tokens.new_empty(batch) if old_emitted is None else old_emitted
-    adds = old_passed is not None, old_emitted is not None
-    inputs = draft_token_ids, p, q, *_randomness(seed, offset, generator, tokens), *adds
-    outputs = tokens, passed, emitted
-    launch("from_probs", "verify_with_seed", inputs, outputs, not any(adds), adapter_pdl())
+    seed, offset = _randomness(seed, offset, generator, tokens)
+    fields = {
+        "draft_token_ids": draft_token_ids,
+        "target_probs": p,
+        "draft_probs": q,
+        "seed": seed,
+        "offset": offset,
+        "adds_to_passed": old_passed is not None,
+        "adds_to_emitted": old_emitted is not None,
+        "out_tokens": tokens,
+        "out_passed": passed,
+        "out_emitted": emitted,
+    }
+    _VERIFY.launch(fields, adapter_pdl(), writes_ours=old_passed is None and old_emitted is None)
     return tokens, passed, emitted
 
 
@@ -169,14 +180,19 @@ def top_k_top_p_sampling_from_logits(
     if batch_invariant and not has_own_seeds and draws != (1,) and draws != (0,):
         raise ValueError("batch_invariant needs seed and offset tensors with a value for each draw")
     tokens = logits.new_empty(draws, dtype=torch.int32) if out is None else out
-    settings = Settings(
-        *(_wide("temperature", temperature), as_int64("top_k", top_k), _wide("top_p", top_p)),
-        seed=seed,
-        offset=offset,
-        convention=CONVENTIONS.index(("transformers", "sglang")[order]),
-    )
-    inputs = logits, indices, *unbound(settings)[1], None, None, not batch_invariant
-    launch("verify", "sample_indexed", inputs, (tokens,), out is None, adapter_pdl())
+    fields = {
+        "logits": logits,
+        "indices": indices,
+        "temperature": _wide("temperature", temperature),
+        "top_k": as_int64("top_k", top_k),
+        "top_p": _wide("top_p", top_p),
+        "seed": seed,
+        "offset": offset,
+        "convention": order,
+        "seed_is_shared": not batch_invariant,
+        "out": tokens,
+    }
+    _SAMPLE.launch(fields, adapter_pdl(), writes_ours=out is None)
     return tokens.to(indices.dtype) if indices is not None and out is None else tokens
 
 

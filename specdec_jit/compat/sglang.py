@@ -2,7 +2,7 @@
 
 import torch
 
-from .._ops.from_probs import NodeOutputs, verify_picks, verify_with_coins
+from .._ops.from_probs import Candidates, verify_picks, verify_with_coins
 
 __all__ = ["tree_speculative_sampling_target_only", "verify_tree_greedy"]
 
@@ -30,9 +30,9 @@ def verify_tree_greedy(
             or -1. A link to a node that the walk has met before counts as -1.
         target_predict: [B, N]. The target's token after each node.
     """
-    out = NodeOutputs(predicts, accept_index, accept_token_num)
+    out = predicts, accept_index, accept_token_num
     links = retrive_index, retrive_next_token, retrive_next_sibling
-    verify_picks(out, candidates, links, target_predict)
+    verify_picks(Candidates(*out, candidates, True, *links), target_predict)
 
 
 def tree_speculative_sampling_target_only(
@@ -62,12 +62,14 @@ def tree_speculative_sampling_target_only(
         threshold_acc: divides the children's probabilities. Below 1, this is lossy.
         deterministic: no effect, as results always are.
     """
+    out = predicts, accept_index, accept_token_num
+    links = retrive_index, retrive_next_token, retrive_next_sibling
     verify_with_coins(
-        NodeOutputs(predicts, accept_index, accept_token_num),
-        candidates,
-        (retrive_index, retrive_next_token, retrive_next_sibling),
-        (uniform_samples, uniform_samples_for_final_sampling),
-        target_probs,
-        draft_probs,
-        (threshold_single, threshold_acc),
+        Candidates(*out, candidates, True, *links),
+        uniform_samples=uniform_samples,
+        uniform_samples_for_final_sampling=uniform_samples_for_final_sampling,
+        target_probs=target_probs,
+        rejected_probs=draft_probs,
+        threshold_single=threshold_single,
+        threshold_acc=threshold_acc,
     )

@@ -4,16 +4,17 @@ from typing import NamedTuple
 
 import torch
 
-from .._checks import expect_drafts, expect_rows, flag
-from .._gate import expect_main
-from .._launch import launch
+from .._launch.checks import expect_drafts, expect_rows, flag
+from .._launch.export import Export, named
+from .._launch.gate import expect_main
 from .._ops.tree_utils import extract_draft_tokens
-from .._ops.verify import run_verification
-from .._result import VerifyResult
-from .._sampling import settings_of
-from .._seeds import Ints
+from .._ops.verify import VERIFY, run_verification, tree_fields
+from .._types.result import VerifyResult
+from .._types.sampling import Ints, settings_of
 
 __all__ = ["EagleOutputs", "eagle_sample_and_accept_draft_tokens", "extract_draft_tokens"]
+
+_INPUTS, _OUTPUTS = Export("adapters", "eagle_inputs"), Export("adapters", "eagle_outputs")
 
 
 class EagleOutputs(NamedTuple):
@@ -77,23 +78,22 @@ def eagle_sample_and_accept_draft_tokens(
     tokens, parents, first_paths, picks, nodes = (ints(batch, size) for _ in range(5))
     accepted, flags = ints(batch), ints(batch)
     cu_rows = logits.new_empty(batch + 1, dtype=torch.int64)
-    inputs = logits, draft_tokens, draft_lens, paths
-    launch("adapters", "eagle_inputs", inputs, (tokens, parents, first_paths, cu_rows), True)
+    given = {
+        "logits": logits,
+        "draft_tokens": draft_tokens,
+        "draft_lens": draft_lens,
+        "paths": paths,
+    }
+    layout = {"first_paths": first_paths, "cu_rows": cu_rows}
+    _INPUTS.launch(given | layout | {"tokens": tokens, "parents": parents})
     result = VerifyResult(picks, accepted, flags if status is None else status, nodes)
-    run_verification(
-        "verify_tree",
-        logits,
-        tokens,
-        settings_of(None, heat, seed=seed, offset=offset),
-        (parents, first_paths, 0),
-        cu_rows=cu_rows,
-        out=result,
-        generator=generator,
-    )
+    fields = settings_of(None, heat, seed=seed, offset=0 if offset is None else offset)
+    fields |= tree_fields(tokens, parents) | {"ranks": first_paths}
+    run_verification(VERIFY, logits, fields, cu_rows=cu_rows, out=result, generator=generator)
     counts, best, last, rows, lens = (ints(batch) for _ in range(5))
     outputs = EagleOutputs(
         ints(batch, paths.shape[2]), counts, best, last, rows, ints(batch, size - 1), lens
     )
-    verdict = (picks, paths.shape[2], nodes, accepted, first_paths, cu_rows)
-    launch("adapters", "eagle_outputs", verdict, tuple(outputs), True)
+    verdict = {"tokens": picks, "nodes": nodes, "num_accepted": accepted}
+    _OUTPUTS.launch(verdict | layout | {"path_length": paths.shape[2]} | named(outputs))
     return outputs

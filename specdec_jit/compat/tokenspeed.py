@@ -2,12 +2,12 @@
 
 import torch
 
-from .._checks import flag, scalar
-from .._gate import expect_main, expect_tensor
-from .._launch import adapter_pdl
-from .._ops.from_probs import NodeOutputs, verify_picks, verify_with_coins
+from .._launch.checks import flag, scalar
+from .._launch.export import adapter_pdl
+from .._launch.gate import expect_main, expect_tensor
+from .._ops.from_probs import Candidates, verify_picks, verify_with_coins
 from .._ops.softmax import softmax as _softmax
-from .._seeds import Floats
+from .._types.sampling import Floats
 
 __all__ = ["chain_speculative_sampling_target_only", "softmax", "verify_chain_greedy"]
 
@@ -49,8 +49,8 @@ def verify_chain_greedy(
             f"candidates must have shape [batch_size, num_draft_tokens] = {list(sizes)},"
             f" got {list(candidates.shape)}"
         )
-    out = NodeOutputs(predicts, accept_index, accept_token_num)
-    verify_picks(out, candidates, None, target_predict, enable_pdl)
+    chain = Candidates(predicts, accept_index, accept_token_num, candidates)
+    verify_picks(chain, target_predict, enable_pdl)
 
 
 def chain_speculative_sampling_target_only(
@@ -88,16 +88,18 @@ def chain_speculative_sampling_target_only(
     limit = scalar("reject_draft_prob_threshold", reject_draft_prob_threshold)
     if not limit >= 1:
         raise ValueError(f"reject_draft_prob_threshold must be at least 1, got {limit}")
+    uses_q = flag("use_draft_prob", use_draft_prob)
     verify_with_coins(
-        NodeOutputs(predicts, accept_index, accept_token_num),
-        candidates,
-        None,
-        (uniform_samples, uniform_samples_for_final_sampling),
-        target_probs,
-        draft_probs,
-        (threshold_single, threshold_acc),
+        Candidates(predicts, accept_index, accept_token_num, candidates),
+        enable_pdl,
+        uniform_samples=uniform_samples,
+        uniform_samples_for_final_sampling=uniform_samples_for_final_sampling,
+        target_probs=target_probs,
+        q=draft_probs if uses_q else None,
+        rejected_probs=None if uses_q else draft_probs,
+        no_proposal=float(limit) if uses_q else None,
+        threshold_single=threshold_single,
+        threshold_acc=threshold_acc,
         inclusive=True,
         subtracts=True,
-        no_proposal=float(limit) if flag("use_draft_prob", use_draft_prob) else None,
-        enable_pdl=enable_pdl,
     )

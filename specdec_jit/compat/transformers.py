@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import transformers as hf
 
-from .._checks import refuse
-from .._seeds import Ints
+from .._launch.checks import refuse
+from .._types.sampling import Ints
 from ._generate.loop import Loop, Step
 from ._generate.options import Options
 

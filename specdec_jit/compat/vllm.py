@@ -4,13 +4,14 @@ from typing import Any
 
 import torch
 
-from .._checks import MAX_NODES, expect_int, expect_rows, flag, refuse, scalar
-from .._gate import expect_logits, expect_main
-from .._launch import adapter_pdl, launch
-from .._ops.verify import run_verification
-from .._sampling import settings_of
+from .._launch.checks import MAX_NODES, expect_int, expect_rows, flag, refuse, scalar
+from .._launch.export import Export, adapter_pdl
+from .._launch.gate import expect_logits, expect_main
+from .._ops.verify import VERIFY, run_verification
 
 __all__ = ["rejection_sample"]
+
+_INPUTS, _OUTPUTS = Export("adapters", "vllm_inputs"), Export("adapters", "vllm_outputs")
 
 
 def rejection_sample(
@@ -79,7 +80,7 @@ def rejection_sample(
     expect_rows("cu_num_logits", cu_num_logits.shape[0] - 1)
     drafts = expect_int("num_speculative_steps", num_speculative_steps)
     if not 0 <= drafts < MAX_NODES:
-        raise ValueError(f"num_speculative_steps must be from 0 to 1023, got {drafts}")
+        raise ValueError(f"num_speculative_steps must be from 0 to {MAX_NODES - 1}, got {drafts}")
     draft_logits = mapping = None
     if draft_logits_cache is not None:
         draft_logits = _first_steps(draft_logits_cache.values, drafts)
@@ -90,17 +91,31 @@ def rejection_sample(
 
     tokens, seeds, offsets, rows = new(torch.int64, drafts), *(new(torch.int64) for _ in range(3))
     heat, draft_heat = new(torch.float32), new(torch.float32)
-    heats = temperature, temperature if draft_temperature is None else draft_temperature
-    inputs = target_logits, draft_sampled, cu_num_logits, pos, idx_mapping, *heats, seed
-    cache_rows = 2**62 if draft_logits is None else draft_logits.shape[0]
-    gathered = tokens, seeds, offsets, rows, heat, draft_heat
-    pdl = adapter_pdl()
-    launch("adapters", "vllm_inputs", (*inputs, mapping, drafts, cache_rows), gathered, True, pdl)
+    fields = {
+        "target_logits": target_logits,
+        "draft_sampled": draft_sampled,
+        "cu_num_logits": cu_num_logits,
+        "pos": pos,
+        "idx_mapping": idx_mapping,
+        "temperature": temperature,
+        "draft_temperature": temperature if draft_temperature is None else draft_temperature,
+        "seed": seed,
+        "row_mapping": mapping,
+        "drafts": drafts,
+        "cache_rows": 2**62 if draft_logits is None else draft_logits.shape[0],
+        "out_tokens": tokens,
+        "out_seeds": seeds,
+        "out_offsets": offsets,
+        "out_draft_rows": rows,
+        "out_temperatures": heat,
+        "out_draft_temperatures": draft_heat,
+    }
+    _INPUTS.launch(fields, adapter_pdl(), writes_ours=True)
+    settings = {"temperature": heat, "seed": seeds, "offset": offsets}
     result = run_verification(
-        "verify_chain_by_draft_slot",
+        VERIFY,
         target_logits,
-        tokens,
-        settings_of(None, heat, seed=seeds, offset=offsets),
+        settings | {"draft_tokens": tokens, "slots_index_only_q": True},
         draft_logits=draft_logits,
         draft_temperature=None if draft_logits is None else draft_heat,
         slots=None if draft_logits is None else rows,
@@ -108,9 +123,12 @@ def rejection_sample(
         rule="block" if flag("use_block_verification", use_block_verification) else "token",
         enable_pdl=True,  # only our own next kernel is released early
     )
-    outputs = new(torch.int64, drafts + 1), new(torch.int32)
-    launch("adapters", "vllm_outputs", (result.tokens, result.num_accepted), outputs, True, pdl)
-    return outputs
+    sampled, counts = new(torch.int64, drafts + 1), new(torch.int32)
+    fields = {"tokens": result.tokens, "num_accepted": result.num_accepted}
+    _OUTPUTS.launch(
+        fields | {"sampled": sampled, "num_sampled": counts}, adapter_pdl(), writes_ours=True
+    )
+    return sampled, counts
 
 
 def _first_steps(draft: torch.Tensor, steps: int) -> torch.Tensor:

@@ -23,8 +23,6 @@ from helpers import (
 from ops.test_propose import proposals
 from specdec_jit import (
     Logprobs,
-    _kernels,
-    _modules,
     draw_children,
     sample,
     softmax,
@@ -32,6 +30,7 @@ from specdec_jit import (
     verify_tree,
 )
 from specdec_jit._jit import cache, loader, settings, spec
+from specdec_jit._launch import abi, libraries, modules
 from specdec_jit.compat import flashinfer
 
 pytestmark = pytest.mark.gpu
@@ -148,10 +147,10 @@ def test_the_code_for_sm_80(cuda, monkeypatch, unload):
         return [verify(case).tokens for case in cases] + [softmax(x, 0.7, True) for x in rows]
 
     expected = results()
-    target = AsAmpere(_kernels.target_of(cuda).arch)
-    monkeypatch.setattr(_kernels, "target_of", lambda device: target)
-    builder = loader.Prebuilder(_modules.SOURCES, target, cache.Cache(settings.cache_dir()))
-    tuned = _modules.VARIANTS["verify"].tuned()
+    target = AsAmpere(libraries.target_of(cuda).arch)
+    monkeypatch.setattr(libraries, "target_of", lambda device: target)
+    builder = loader.Prebuilder(abi.SOURCES, target, cache.Cache(settings.cache_dir()))
+    tuned = modules.VARIANTS["verify"].tuned()
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         list(pool.map(builder.build, [cubin for cubin in tuned if "bfloat16" in cubin.name]))
     unload()

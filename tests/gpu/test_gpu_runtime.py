@@ -21,7 +21,8 @@ from helpers import (
     trees,
 )
 from peer_inputs import vllm_batch
-from specdec_jit import _kernels, sample, softmax, verify_chain, verify_tree
+from specdec_jit import sample, softmax, verify_chain, verify_tree
+from specdec_jit._launch import libraries
 from specdec_jit.compat import flashinfer, tokenspeed, vllm
 
 pytestmark = pytest.mark.gpu
@@ -162,7 +163,7 @@ def test_a_dependent_launch_waits_for_its_inputs(cuda, graphed, op, batch):
     size = 8192
     real = torch.cat([torch.rand(batch * 8) + 0.5, torch.randn(batch * 2 * size)])
     late, tokens = torch.empty_like(real), torch.zeros(batch, 1).int()
-    writer = native.library("late_writer.cu", _kernels.target_of(cuda))
+    writer = native.library("late_writer.cu", libraries.target_of(cuda))
 
     def use(memory, pdl):
         temperature, logits = memory[:batch], memory[batch * 8 :].view(batch, 2, size)
@@ -185,7 +186,7 @@ def test_a_dependent_launch_waits_for_its_inputs(cuda, graphed, op, batch):
 
 def is_ever_read_early(call):
     """Whether a dependent kernel that does not wait can see an unfinished output."""
-    reader = native.library("early_reader.cu", _kernels.target_of(torch.device("cuda")))
+    reader = native.library("early_reader.cu", libraries.target_of(torch.device("cuda")))
     wanted = call().flatten()[:1024].clone()
     seen, stream = torch.empty_like(wanted), torch.cuda.current_stream().cuda_stream
     for _ in range(40):

@@ -38,7 +38,7 @@ def test_import_does_nothing(tmp_path):
 import os, torch
 before = dict(os.environ)
 import specdec_jit
-assert not torch.cuda.is_initialized() and not specdec_jit._kernels.ready_exports
+assert not torch.cuda.is_initialized() and not specdec_jit._launch.libraries.ready_exports
 assert "PYTORCH_NVML_BASED_CUDA_CHECK" not in os.environ.keys() - before.keys()
 """
     run_python(

@@ -12,11 +12,13 @@ import torch
 
 from helpers import run_python
 from jit.test_install import USE_EVERYTHING
-from specdec_jit import _cli, _kernels
+from specdec_jit import _cli
 from specdec_jit._jit.cache import Cache
 from specdec_jit._jit.loader import Loader, Prebuilder
 from specdec_jit._jit.spec import CPU, Target
-from specdec_jit._modules import MODULES, SOURCES, VARIANTS, Packing, artifacts_for
+from specdec_jit._launch import libraries
+from specdec_jit._launch.abi import SOURCES
+from specdec_jit._launch.modules import MODULES, PACKINGS, VARIANTS, artifacts_for
 
 pytestmark = pytest.mark.slow
 HOPPER = Target(90)
@@ -35,7 +37,7 @@ def covering(target):
     """
     if os.environ.get("SPECDEC_JIT_TEST_EVERY_VARIANT"):
         return artifacts_for(target)
-    packings, chosen = itertools.cycle(Packing), list(MODULES.values())
+    packings, chosen = itertools.cycle(PACKINGS), list(MODULES.values())
     for family in VARIANTS.values() if target.arch else ():
         chosen += family.generals()
         chosen += [family.variant(own, next(packings)) for own in family.tuned_features]
@@ -44,7 +46,7 @@ def covering(target):
 
 def test_a_prebuilt_folder(nvcc, tmp_path, caplog, monkeypatch):
     """It can be moved, it needs no compiler, and its tuned kernels for chains do not spill."""
-    gpus = {HOPPER, *map(_kernels.target_of, _cli._gpus())}
+    gpus = {HOPPER, *map(libraries.target_of, _cli._gpus())}
     prebuilt = tmp_path / "prebuilt"
     options = ["--arch", *(str(gpu.arch) for gpu in gpus), "--cache-dir", str(prebuilt)]
     monkeypatch.setattr(_cli, "artifacts_for", covering)

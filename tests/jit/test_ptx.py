@@ -7,7 +7,8 @@ from collections import defaultdict
 import pytest
 
 from specdec_jit._jit.spec import NVCC_FLAGS
-from specdec_jit._modules import SOURCES, VARIANTS
+from specdec_jit._launch.abi import SOURCES
+from specdec_jit._launch.modules import VARIANTS
 
 pytestmark = pytest.mark.slow
 

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import tiny
-from specdec_jit import BuildError, _kernels
+from specdec_jit import BuildError
 from specdec_jit._jit import cache, toolchain
 from specdec_jit._jit.spec import Target
+from specdec_jit._launch import libraries
 
 
 def fake_nvcc(path, version="12.4.131"):
@@ -89,7 +90,7 @@ def test_a_gpu_too_old():
 def test_rocm_is_named(monkeypatch):
     monkeypatch.setattr("torch.version.hip", "6.4")
     with pytest.raises(BuildError, match=r"needs an NVIDIA GPU.*ROCm"):
-        _kernels.target_of(torch.device("cuda"))
+        libraries.target_of(torch.device("cuda"))
 
 
 @pytest.mark.parametrize(

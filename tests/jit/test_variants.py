@@ -8,10 +8,12 @@ import torch
 
 from call_kinds import KINDS, mixed_batch, verify
 from helpers import DTYPES, misaligned
-from specdec_jit import BuildError, Sampling, _kernels, _variants, sample, verify_chain, warm_up
+from specdec_jit import BuildError, Sampling, sample, verify_chain, warm_up
 from specdec_jit._jit import loader
 from specdec_jit._jit.spec import Target
-from specdec_jit._modules import VARIANTS, artifacts_for
+from specdec_jit._launch import libraries, supplier
+from specdec_jit._launch.modules import VARIANTS, artifacts_for
+from specdec_jit._ops.history import _START
 
 VERIFY = VARIANTS["verify"]
 FIRST, SECOND = VERIFY.tuned()[:2]
@@ -35,11 +37,11 @@ def variant_for(nvcc, monkeypatch, unload):
 
     # No GPU at hand has loaded this target's module, which would have its variants already.
     is_ampere = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 8
-    history = _kernels.library("history", torch.device("cpu"))
-    monkeypatch.setattr(_kernels, "target_of", lambda device: Target(90 if is_ampere else 80))
-    monkeypatch.setattr(_kernels, "Supplier", lambda *_: SimpleNamespace(supply=supply))
+    history = libraries.library("history", torch.device("cpu"))
+    monkeypatch.setattr(libraries, "target_of", lambda device: Target(90 if is_ampere else 80))
+    monkeypatch.setattr(libraries, "Supplier", lambda *_: SimpleNamespace(supply=supply))
     unload()
-    _kernels.ready_exports["history", "start", -1] = history.exports.start  # which has no variants
+    libraries.ready_exports[_START, -1] = history.exports.start_history  # which has no variants
     return ask
 
 
@@ -88,9 +90,9 @@ def module(nvcc, project, monkeypatch):
         return cubin.name.encode()
 
     def start():
-        supplier = _variants.Supplier(VERIFY, loader.Loader(project.sources, Target(90)))
-        made.await_generals = supplier.await_generals
-        return lambda cubin: supplier.supply(made, cubin.variant)
+        own = supplier.Supplier(VERIFY, loader.Loader(project.sources, Target(90)))
+        made.await_generals = own.await_generals
+        return lambda cubin: own.supply(made, cubin.variant)
 
     def serve_variant(number, content):
         made.serving[number] = content.decode()

@@ -20,6 +20,8 @@ def seen(history, slot, size=SIZE):
     """The counts of the probed tokens, and which are anywhere in the text, by their penalties."""
     tokens = torch.tensor(PROBED)
     logits = torch.full((len(tokens), 1, size + 1), -torch.inf)
+    history = copy.copy(history)
+    history._size += 1  # so that it is taken beside these logits
 
     def logit(start, rival, **penalty):
         """Each token meets the last one, which no history holds."""
@@ -185,3 +187,24 @@ def test_a_bad_argument_is_named(device):
     ]:
         with pytest.raises(error, match=message):
             call(*arguments)
+
+
+@pytest.mark.parametrize("op", [sample, verify_chain])
+def test_a_history_that_could_not_count_every_token_is_refused(device, op):
+    sampling = Sampling(presence_penalty=1.0, history=TokenHistory(1, 9))
+    no_drafts = () if op is sample else (torch.zeros(1, 0).int(),)
+
+    def call(size):
+        return op(torch.zeros(1, *[1] * len(no_drafts), size), *no_drafts, sampling=sampling)
+
+    call(8), call(9)
+    with pytest.raises(ValueError, match=r"history has a vocabulary_size of 9, but .* has 10"):
+        call(10)
+
+
+def test_a_copy_made_under_inference_mode_serves_outside_it(device):
+    with torch.inference_mode():
+        history = copy.deepcopy(TokenHistory(1, SIZE))
+    history.start(0, [1], [5])
+    history.extend(torch.tensor([5]))
+    assert seen(history, 0) == expected([1], [5, 5])

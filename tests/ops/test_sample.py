@@ -3,7 +3,8 @@ import torch
 
 import oracle
 from helpers import DTYPES, INF, NAN, TRIALS, P, follows, misaligned, repeated
-from specdec_jit import _seeds, sample
+from specdec_jit import sample
+from specdec_jit._ops import seeds as seeding
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.6])
@@ -130,6 +131,6 @@ def test_reserved_seeds_differ_by_seed_and_by_turn():
             self.offset = offset
 
     generators = [Counting(seed) for seed in (0, 1, 2**24, 2**64 - 1)]
-    seeds = [_seeds._reserve_seed(generator) for generator in generators * 50]
+    seeds = [seeding._reserve_seed(generator) for generator in generators * 50]
     assert len(set(seeds)) == 200 and all(-(2**63) <= seed < 2**63 for seed in seeds)
-    assert _seeds._reserve_seed(Counting(0)) == seeds[0]
+    assert seeding._reserve_seed(Counting(0)) == seeds[0]

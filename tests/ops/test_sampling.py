@@ -1,26 +1,24 @@
-"""`Sampling` is the keywords, bound once."""
+"""`Sampling` holds the keywords' settings, and never a stale value."""
 
 import copy
 import dataclasses
 import pickle
-import re
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from helpers import NAN, bound, chains, fields, mixed_filters, random_parents, trees
-from specdec_jit import Sampling, _modules, _sampling, sample, verify_chain, verify_tree
+from specdec_jit import Sampling, sample, verify_chain, verify_tree
+from specdec_jit._launch import abi
 
 NAMES = [field.name for field in dataclasses.fields(Sampling)]
 
 
 def test_the_fields_are_the_rows_of_the_kernels_table():
-    table = (_modules.SOURCES / "rules/settings.h").read_text()
-    assert re.findall(r'ROW\(k\w+, +"(\w+)"', table) == NAMES
-    conventions = re.search(r"enum class Convention .*{(.*)}", table)[1]
-    assert tuple(re.findall(r"k(\w+)", conventions.lower())) == _sampling.CONVENTIONS
+    assert sorted(abi.SETTINGS) == sorted(NAMES)
 
 
 @given(
@@ -59,18 +57,52 @@ def test_calls_see_updates_made_in_place(device):
     top_k.fill_(2)
     assert sample(logits, sampling=sampling).unique().tolist() == [0, 1]
     assert sample(logits, sampling=dataclasses.replace(sampling, top_k=1)).max() == 0
-    with pytest.raises(dataclasses.FrozenInstanceError):
-        sampling.top_k = 1
+
+
+@pytest.mark.parametrize(
+    "start", [7, torch.tensor([7, 7]), np.array(7)], ids=lambda x: type(x).__name__
+)
+def test_the_offset_can_be_advanced(start):
+    logits, sampling = torch.zeros(2, 1000), Sampling(seed=1, offset=copy.deepcopy(start))
+    for offset in range(7, 10):
+        assert sample(logits, sampling=sampling).equal(sample(logits, seed=1, offset=offset))
+        sampling.offset += 1
+
+
+def test_a_bad_assignment_changes_nothing():
+    sampling = Sampling(top_k=1)
+    with pytest.raises(ValueError, match="convention must be one of"):
+        sampling.convention = "vLLM"
+    with pytest.raises(AttributeError, match="topk"):
+        sampling.topk = 2
+    assert sampling.convention == "transformers"
+    assert sample(torch.linspace(1, 0, 4).expand(200, 4), sampling=sampling).max() == 0
 
 
 def test_a_tensor_that_has_moved_is_found_again(device):
     logits, top_k = torch.linspace(1, 0, 4).expand(200, 4), torch.zeros(200).int()
-    sampling = Sampling(top_k=top_k, seed=0)
+    sampling = Sampling(top_k=top_k, seed=0, offset=0)
     assert sample(logits, sampling=sampling).max() == 3
     top_k.resize_(1 << 20).fill_(2).resize_(200)
     assert sample(logits, sampling=sampling).max() == 1
     top_k.data = torch.full((200,), 3)
     assert sample(logits, sampling=sampling).max() == 2
+
+
+def test_a_tensor_that_keeps_its_address_may_change_its_shape_and_strides(device):
+    logits, table = torch.linspace(1, 0, 4).expand(200, 4), torch.tensor([1, 0]).repeat(200, 1)
+    top_k, stops = table.flatten()[:200], torch.tensor([3, 2, 0])
+    ids, values = torch.tensor([3, 0]), torch.tensor([-1.0, -torch.inf])
+    filtered, biased = Sampling(top_k=top_k), Sampling(0, bias_ids=ids, bias_values=values)
+    banned = Sampling(0, stop_tokens=stops, min_tokens=1)
+
+    def highest():
+        return [sample(logits, sampling=own).max() for own in (filtered, biased, banned)]
+
+    assert highest() == [3, 1, 1]
+    top_k.data = table[:, 0]
+    ids.resize_(1), values.resize_(1), stops.resize_(2)
+    assert highest() == [0, 0, 0]
 
 
 def test_a_copy_has_its_own_tensors():

@@ -8,13 +8,16 @@ import torch
 from edits import random_edits
 from helpers import DTYPES, as_lists, bound, chains, history_of, mixed_filters, pack, schedule
 from specdec_jit import Logprobs, Sampling, SparseProbs, Status, TokenHistory, verify_chain
-from specdec_jit._launch import launch
-from specdec_jit._logprobs import KINDS, new_notes
-from specdec_jit._ops.history import table_of
-from specdec_jit._sampling import settings_of
+from specdec_jit._launch.export import Export
+from specdec_jit._ops import verify
+from specdec_jit._types.logprobs import KINDS, new_notes
+from specdec_jit._types.sampling import settings_of
 
 DRAFTS = 3
 RULES = [None, "token", "block", "sparse token"]
+VERIFY, COPY, ADMIT, CATCH_UP = (
+    Export("vllm", f"vllm_{name}") for name in ("verify", "copy", "admit", "catch_up")
+)
 
 
 class Layout:
@@ -63,43 +66,46 @@ class Layout:
     def copy(self, chosen, dtype):
         """Each request gets room for the most rows, as under adaptive verification."""
         rows, columns = len(chosen) * (DRAFTS + 1), self.logits.shape[1]
-        plan = torch.tensor(chosen), torch.arange(0, rows + 1, DRAFTS + 1)
-        written = [torch.empty(rows, columns, dtype=dtype), torch.empty(len(chosen)).long()]
-        written += [torch.empty(rows).long() for _ in range(5)]
-        values = self.logits, *self.batch.values(), *plan, DRAFTS + 1
-        launch("vllm", "copy_requests", values, tuple(written), True)
-        return plan, written
+        plan = {
+            "requests": torch.tensor(chosen),
+            "copy_rows": torch.arange(0, rows + 1, DRAFTS + 1),
+        }
+        written = {"copy": torch.empty(rows, columns, dtype=dtype)}
+        written["out_slots"] = torch.empty(len(chosen)).long()
+        for name in ("sources", "row_slots", "depths", "input_ids", "positions"):
+            written[f"out_{name}"] = torch.empty(rows).long()
+        COPY.launch(self.batch | plan | written | {"logits": self.logits, "columns": DRAFTS + 1})
+        return plan, list(written.values())
 
     def verify(self, filters=True, chosen=None, copied=None, logprobs=None):
-        logits, plan = self.logits, (None if chosen is None else torch.tensor(chosen), None)
+        logits, plan = self.logits, {} if chosen is None else {"requests": torch.tensor(chosen)}
         if copied:
             plan, (logits, *_) = self.copy(chosen, copied)
-        sampled = torch.full((len(self.rows), DRAFTS + 1), -7)
-        counts = [torch.full_like(self.rows, -7).int() for _ in range(2)]
+        outputs = {"sampled": torch.full((len(self.rows), DRAFTS + 1), -7)}
+        for name in ("num_sampled", "num_rejected"):
+            outputs[name] = torch.full_like(self.rows, -7).int()
         least_length = self.edits["min_tokens"] + self.by_slot(self.start + 1)
-        settings = settings_of(self.sampling(filters, min_tokens=least_length))[1]
-        asked, described = (None,), ()
+        fields = settings_of(self.sampling(filters, min_tokens=least_length))
+        fields.pop("history_size", None)
+        fields |= {
+            "logits": logits,
+            "columns": DRAFTS + 1,
+            "rule": verify.RULES[self.rule or "token"],
+            "draft_logits": self.draft,
+            "draft_ids": self.ids,
+            "draft_temperature": self.filters["temperature"],
+            "list_lengths": self.list_lengths,
+            "faults": self.faults,
+        }
         if logprobs:
-            asked = self.is_described, KINDS.index(logprobs.of), logprobs.top
             ids = torch.full((len(logits), 1 + logprobs.top), -7)
-            described = ids, ids.float(), ids[:, 0].clone()
-        notes = new_notes(logits, len(self.rows), DRAFTS + 1) if logprobs else None
-        values = (
-            *(logits, *self.batch.values(), *plan, DRAFTS + 1, self.rule == "block", *settings),
-            *(
-                None,
-                self.draft,
-                None,
-                self.ids,
-                None,
-                self.filters["temperature"],
-                self.list_lengths,
-                *asked,
-            ),
-        )
-        outputs = sampled, *counts, None, self.faults, *described, notes
-        launch("vllm", "verify", values, outputs, True)
-        return sampled, *counts, *described
+            outputs |= {"logprob_token_ids": ids, "logprobs": ids.float()}
+            outputs["selected_token_ranks"] = ids[:, 0].clone()
+            fields |= {"logprobs_of": KINDS[logprobs.of], "top": logprobs.top}
+            fields["is_described"] = self.is_described
+            fields["notes"] = new_notes(logits, len(self.rows), DRAFTS + 1)
+        VERIFY.launch(self.batch | plan | fields | outputs)
+        return tuple(outputs.values())
 
     def by_verify_chain(self, filters=True, logprobs=False):
         def cut(name, lengths):
@@ -125,8 +131,14 @@ def caught_up(texts, counted, lengths, slots, is_penalised, size):
     history = TokenHistory(len(texts), size)
     for slot, count in enumerate(counted.tolist()):
         history.start(slot, [], texts[slot, :count])
-    inputs = slots, texts, lengths, is_penalised, size
-    launch("vllm", "catch_up", inputs, (table_of(history), counted), True)
+    fields = {
+        "idx_mapping": slots,
+        "all_token_ids": texts,
+        "total_len": lengths,
+        "counted": counted,
+    }
+    fields |= {"is_penalised": is_penalised, "vocabulary_size": size, "history": history._table}
+    CATCH_UP.launch(fields)
     return history
 
 
@@ -178,10 +190,9 @@ def test_so_are_its_edits_and_logprobs(device, rule, dtype, of):
 
 def admitted(slots, counts, prompt_bits, lengths):
     history, counted = TokenHistory(*counts.shape), torch.full_like(lengths, -1)
-    table_of(history).fill_(-1)  # what the last request has left
-    launch(
-        "vllm", "admit", (slots, counts, prompt_bits, lengths), (table_of(history), counted), True
-    )
+    history._table.fill_(-1)  # what the last request has left
+    fields = {"slots": slots, "output_bin_counts": counts, "prompt_bin_mask": prompt_bits}
+    ADMIT.launch(fields | {"prefill_len": lengths, "history": history._table, "counted": counted})
     return history, counted
 
 
@@ -192,10 +203,10 @@ def test_one_launch_starts_the_histories_of_all_new_requests(device, size):
     counts = torch.zeros(5, size).int().scatter_add(1, outputs, torch.ones_like(outputs).int())
     slots, lengths = torch.tensor([3, 0, 99, 4]).int(), torch.arange(5).int() + 80
     history, counted = admitted(slots, counts, pack(in_prompt), lengths)
-    assert counted.tolist() == [80, -1, -1, 83, 84] and (table_of(history)[1:3] == -1).all()
-    wanted = table_of(history_of(prompts, outputs, size))
+    assert counted.tolist() == [80, -1, -1, 83, 84] and (history._table[1:3] == -1).all()
+    wanted = history_of(prompts, outputs, size)._table
     for slot in (0, 3, 4):
-        for own, tile in zip(table_of(history)[slot], wanted[slot], strict=True):
+        for own, tile in zip(history._table[slot], wanted[slot], strict=True):
             assert torch.equal(own[: 1 + own[0]], tile[: 1 + tile[0]])
             assert torch.equal(own[-512:], tile[-512:])
 

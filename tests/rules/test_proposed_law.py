@@ -12,7 +12,6 @@ from ops.test_propose import dense
 from rules.test_edited_law import EDITS, OUTPUT, PROMPT, edited
 from rules.test_enumeration import SIZE, tree_error
 from specdec_jit import Sampling, SparseProbs, TokenHistory, propose, verify_chain, verify_tree
-from specdec_jit._ops.history import table_of
 from toy import Toy
 
 REQUESTS = 20_000
@@ -58,7 +57,7 @@ def two_steps(toy, parents, drafting, rule, options, keep=3, forgets_the_offset=
     settings, history = LAW | {"seed": torch.arange(REQUESTS), "offset": offset}, None
     if options == "penalties":
         history = TokenHistory(REQUESTS, toy.size)
-        table_of(history)[:] = table_of(history_of([PROMPT], [OUTPUT], toy.size))
+        history._table[:] = history_of([PROMPT], [OUTPUT], toy.size)._table
         settings |= EDITS | {name: torch.tensor(EDITS[name]) for name in BIASES}
     sampling, is_tree = Sampling(**settings, history=history), parents != CHAIN
     store = SparseProbs.empty(REQUESTS, len(parents) - (not is_tree), keep)

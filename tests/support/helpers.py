@@ -13,9 +13,10 @@ import pytest
 import scipy.stats
 import torch
 
-from specdec_jit import Sampling, SparseProbs, TokenHistory, _kernels, verify_chain
+from specdec_jit import Sampling, SparseProbs, TokenHistory, verify_chain
 from specdec_jit._jit import cache, settings
-from specdec_jit._modules import VARIANTS
+from specdec_jit._launch import libraries
+from specdec_jit._launch.modules import VARIANTS
 
 ROOT = Path(__file__).resolve().parents[2]
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -155,7 +156,7 @@ def misaligned(tensor, shift=1, padding=2, fill=NAN):
 @contextlib.contextmanager
 def schedule(blocks=0, warps=0, teams=0, polls=0, device="cuda"):
     """The CPU heeds only `teams`, and opens that many nodes before it walks."""
-    modules = [_kernels.library(name, torch.device(device)).exports for name in _kernels.MODULES]
+    modules = [libraries.library(name, torch.device(device)).exports for name in libraries.MODULES]
     for module in modules:
         module.force_schedule(blocks, warps, teams, polls)
     try:
@@ -166,19 +167,19 @@ def schedule(blocks=0, warps=0, teams=0, polls=0, device="cuda"):
 
 
 def unload_kernels():
-    _kernels._library_for.cache_clear()
-    _kernels.ready_exports.clear()
+    libraries._library_for.cache_clear()
+    libraries.ready_exports.clear()
 
 
 @contextlib.contextmanager
 def only_general_kernels():
     """Loads the GPU's modules anew, from a folder that has no tuned kernels."""
-    for name in _kernels.MODULES:
-        _kernels.library(name, torch.device("cuda")).finish_loading()
+    for name in libraries.MODULES:
+        libraries.library(name, torch.device("cuda")).finish_loading()
     generals = {cubin.name for family in VARIANTS.values() for cubin in family.generals()}
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         for entry in cache.Cache(settings.cache_dir()).entries():
-            if entry.module in _kernels.MODULES or entry.module in generals:
+            if entry.module in libraries.MODULES or entry.module in generals:
                 shutil.copy(entry.path, folder)
         patch.setenv(settings.CACHE_DIR, folder)
         patch.setenv(settings.NO_COMPILE, "1")

@@ -158,7 +158,7 @@ class AnyTile {
 
 template <Packing kPacking, int kRun = kRunSize>
 using TileFor = std::conditional_t<
-    kPacking == Packing::kNone, AnyTile<kRun>,
+    kPacking == Packing::kAnyRow, AnyTile<kRun>,
     PackedTile<dtype_of(kPacking),
                kPacking == Packing::kRaggedBFloat16 || kPacking == Packing::kRaggedFloat16, kRun>>;
 

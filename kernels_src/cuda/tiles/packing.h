@@ -1,12 +1,10 @@
 // Which kind of tile can read the rows of a launch.
 #pragma once
 
+#include "abi/variants.h"
 #include "core/row.h"
 
 namespace specdec::cuda {
-
-// kNone stands for `AnyTile`, which reads every row. Mirrored by specdec_jit/_modules.py.
-enum class Packing : int { kNone, kBFloat16, kFloat16, kRaggedBFloat16, kRaggedFloat16, kFloat32 };
 
 SPECDEC_ANYWHERE constexpr Dtype dtype_of(Packing packing) {
   if (packing == Packing::kBFloat16 || packing == Packing::kRaggedBFloat16) return Dtype::kBFloat16;
@@ -20,11 +18,11 @@ inline bool is_ragged(const Row& first, int64_t strides) {
 }
 
 inline Packing packing_of(const Row& first, bool ragged) {
-  if (first.step != first.width() || first.holds_probabilities) return Packing::kNone;
+  if (first.step != first.width() || first.holds_probabilities) return Packing::kAnyRow;
   if (first.dtype == Dtype::kBFloat16)
     return ragged ? Packing::kRaggedBFloat16 : Packing::kBFloat16;
   if (first.dtype == Dtype::kFloat16) return ragged ? Packing::kRaggedFloat16 : Packing::kFloat16;
-  return ragged ? Packing::kNone : Packing::kFloat32;
+  return ragged ? Packing::kAnyRow : Packing::kFloat32;
 }
 
 }  // namespace specdec::cuda

@@ -1,6 +1,6 @@
-// The exports behind the SGLang plugin. It makes the outputs itself.
+// The exports behind the SGLang plugin.
+#include "abi/engines.h"
 #include "engines/sglang/args.h"
-#include "ffi/task_call.h"
 
 namespace specdec {
 namespace {
@@ -15,64 +15,54 @@ const T* table_of(const Argument& table, std::initializer_list<int64_t> sizes) {
   return reinterpret_cast<const T*>(table.data());
 }
 
-void parents(PackedArgs values) {
-  TaskCall call(values, "retrieve_next_token");
-  const Argument &children = call.main, siblings = call.next("retrieve_next_sibling");
+void sglang_parents(const fields::sglang_parents& f) {
+  const Argument &children = f.retrieve_next_token, &siblings = f.retrieve_next_sibling;
   const int64_t requests = children.size(0), nodes = children.size(1);
   siblings.expect_shape({requests, nodes});
-  call.apply(SglangParents{int(nodes), children.ids(), siblings.ids(), call.own()}, requests);
-}
-
-void penalties(PackedArgs values) {
-  TaskCall call(values, "counts");
-  const Argument &counts = call.main, lengths = call.next("lens"), parameters = call.next("params"),
-                 stops = call.next("stop_token_ids"), requests = call.next("rows"),
-                 indices = call.next("penalty_indices");
-  const Argument history = call.next_written("the history");
-  const int64_t capacity = counts.size(0), size = counts.size(1), batch = history.size(0);
-  indices.expect_shape({requests.size(0)});
-  call.apply(
-      SglangPenalties{requests.ids(), indices.ids(), int(requests.size(0)), capacity, batch,
-                      int(size), int(stops.size(1)), table_of<int32_t>(counts, {capacity, size}),
-                      table_of<int32_t>(lengths, {capacity}),
-                      table_of<int32_t>(parameters, {4, capacity}),
-                      table_of<int64_t>(stops, {capacity, stops.size(1)}), history.history(),
-                      call.own(), call.own()},
-      batch * history.size(1));
-}
-
-SglangResult read_result(TaskCall& call) {
-  return {int(call.main.size(1)),
-          reinterpret_cast<const int32_t*>(call.main.data()),
-          call.own(),
-          call.own(),
-          call.own(),
-          call.own()};
-}
-
-void tree_outputs(PackedArgs values) {
-  TaskCall call(values, "tokens");
-  const int requests = int(call.main.size(0));
-  call.apply(SglangTreeOutputs{read_result(call), requests, call.next_as<int>(), call.own(),
-                               call.own(), call.own(), call.own()},
+  f.in.apply(SglangParents{int(nodes), children.ids(), siblings.ids(), f.parents.pointer()},
              requests);
 }
 
-void block_outputs(PackedArgs values) {
-  TaskCall call(values, "tokens");
-  const int requests = int(call.main.size(0));
-  const SglangResult result = read_result(call);
-  const Argument lengths = call.next("cutoff_verify_lens");
-  if (lengths.is_given()) lengths.expect_shape({requests});
-  call.apply(SglangBlockOutputs{result, requests, lengths.is_given() ? lengths.ids() : Ids{},
-                                call.own(), call.own<int64_t>(), call.own()},
-             requests);
+void sglang_penalties(const fields::sglang_penalties& f) {
+  const int64_t capacity = f.counts.size(0), size = f.counts.size(1), batch = f.out_history.size(0),
+                stop_count = f.stop_tokens.size(1);
+  f.indices.expect_shape({f.requests.size(0)});
+  f.in.apply(
+      SglangPenalties{
+          f.requests.ids(), f.indices.ids(), int(f.requests.size(0)), capacity, batch, int(size),
+          int(stop_count), table_of<int32_t>(f.counts, {capacity, size}),
+          table_of<int32_t>(f.lengths, {capacity}), table_of<int32_t>(f.numbers, {4, capacity}),
+          table_of<int64_t>(f.stop_tokens, {capacity, stop_count}), f.out_history.history(),
+          f.out_numbers.pointer(), f.out_stop_tokens.pointer()},
+      batch * f.out_history.size(1));
+}
+
+SglangResult result_of(const fields::SglangResult& f) {
+  return {int(f.tokens.size(1)),   f.tokens.pointer(), f.num_accepted.pointer(),
+          f.num_emitted.pointer(), f.status.pointer(), f.faults.pointer()};
+}
+
+void sglang_tree_outputs(const fields::sglang_tree_outputs& f) {
+  const int requests = int(f.result.tokens.size(0));
+  f.in.apply(
+      SglangTreeOutputs{result_of(f.result), requests, f.depths.as<int>(), f.nodes.pointer(),
+                        f.predict.pointer(), f.accept_index.pointer(), f.accept_lens.pointer()},
+      requests);
+}
+
+void sglang_block_outputs(const fields::sglang_block_outputs& f) {
+  const int requests = int(f.result.tokens.size(0));
+  if (f.cutoff_verify_lens.is_given()) f.cutoff_verify_lens.expect_shape({requests});
+  f.in.apply(
+      SglangBlockOutputs{result_of(f.result), requests, f.cutoff_verify_lens.ids_or_null(),
+                         f.accepted.pointer(), f.bonus.pointer<int64_t>(), f.trimmed.pointer()},
+      requests);
 }
 
 }  // namespace
 }  // namespace specdec
 
-SPECDEC_EXPORT(parents)
-SPECDEC_EXPORT(penalties)
-SPECDEC_EXPORT(tree_outputs)
-SPECDEC_EXPORT(block_outputs)
+SPECDEC_EXPORT(sglang_parents)
+SPECDEC_EXPORT(sglang_penalties)
+SPECDEC_EXPORT(sglang_tree_outputs)
+SPECDEC_EXPORT(sglang_block_outputs)

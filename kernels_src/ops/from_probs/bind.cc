@@ -1,29 +1,28 @@
-// Errors use the argument names of the peers whose calls these serve.
-#include "ffi/arguments.h"
+#include "abi/engines.h"
+#include "ffi/tokens.h"
 #include "ops/from_probs/args.h"
 
 namespace specdec {
 namespace {
 
-// Reads a call's values in order. The first is the tensor of drafts.
-class FromProbsCall : public Arguments {
+// Checks the fields of a call, and reads them into `args`.
+class FromProbsCall {
  public:
-  using Arguments::Arguments;
+  explicit FromProbsCall(const Values& values) : values_(values) {}
 
-  // What SGLang's and TokenSpeed's calls begin with. For a chain there are no links.
-  void read_candidates() {
-    read_tokens_with_root(main, args);
-    if (args.requests * args.nodes > INT32_MAX) main.bad_value("has more nodes than int32 numbers");
-    if (next_as<bool>()) {
-      ids_by_node(next("retrive_index"));
-      args.first_child = ids_by_node(next("retrive_next_token"));
-      args.next_sibling = ids_by_node(next("retrive_next_sibling"));
+  void read_candidates(const fields::Candidates& f) {
+    read_tokens_with_root(f.candidates, args);
+    if (args.requests * args.nodes > INT32_MAX)
+      f.candidates.bad_value("has more nodes than int32 numbers");
+    if (f.is_tree.as<bool>()) {
+      ids_by_node(f.retrive_index);
+      args.first_child = ids_by_node(f.retrive_next_token);
+      args.next_sibling = ids_by_node(f.retrive_next_sibling);
     }
   }
 
-  // The tensors that those calls write.
-  void read_node_outputs() {
-    const Argument predicts = next_written("predicts"), rows = next_written("accept_index");
+  void read_node_outputs(const fields::Candidates& f) {
+    const Argument &predicts = f.predicts, &rows = f.accept_index;
     const int64_t cells = args.requests * args.nodes;
     if (predicts.rank() == 2) {
       args.out_next =
@@ -37,7 +36,7 @@ class FromProbsCall : public Arguments {
     if (rows.rank() != 2 || rows.size(1) < 1) rows.bad_shape("[B, S] with S at least 1");
     args.out_rows = rows.output<int32_t>({args.requests, rows.size(1)});
     args.max_depth = int(lesser<int64_t>(rows.size(1), args.nodes)) - 1;
-    args.out_accepted.cells = next_output<int32_t>("accept_token_num", {args.requests});
+    args.out_accepted.cells = f.accept_token_num.output<int32_t>({args.requests});
   }
 
   Ids ids_by_node(const Argument& ids) const {
@@ -58,69 +57,67 @@ class FromProbsCall : public Arguments {
   }
 
   void verify(Provided given) {
-    if (args.requests > kMaxRequests) main.bad_value(too_many_rows());
+    if (args.requests > kMaxRequests) values_.main().bad_value(too_many_rows());
     args.provided = given;
-    if (args.requests > 0) run(args, launch());
+    if (args.requests > 0) run(args, values_.launch());
   }
 
   FromProbsArgs args{};
+
+ private:
+  const Values& values_;
 };
 
-void verify_picks(PackedArgs values) {
-  FromProbsCall call(values, "candidates");
-  call.read_candidates();
-  call.args.picks = call.ids_by_node(call.next("target_predict"));
+void verify_picks(const fields::verify_picks& f) {
+  FromProbsCall call(f.in);
+  call.read_candidates(f.tree);
+  call.args.picks = call.ids_by_node(f.target_predict);
   call.args.token_limit = INT32_MAX;
-  call.read_node_outputs();
+  call.read_node_outputs(f.tree);
   call.verify(Provided::kPicks);
 }
 
-void verify_with_coins(PackedArgs values) {
-  FromProbsCall call(values, "candidates");
+void verify_with_coins(const fields::verify_with_coins& f) {
+  FromProbsCall call(f.in);
   FromProbsArgs& args = call.args;
-  call.read_candidates();
-  const Argument coins = call.next("uniform_samples"),
-                 last = call.next("uniform_samples_for_final_sampling");
+  call.read_candidates(f.tree);
+  const Argument &coins = f.uniform_samples, &last = f.uniform_samples_for_final_sampling;
   coins.expect_shape({args.requests, args.nodes});
   args.coins = {coins.data(), coins.stride(0), coins.stride(1), coins.reals().wide};
   last.expect_shape({args.requests});
   args.last_coin = last.one_each(last.reals(), args.requests);
-  args.p = call.probabilities(call.next("target_probs"), args.nodes);
-  args.sure = call.next("threshold_single").fraction();
-  args.divisor = fmaxf(call.next("threshold_acc").fraction(), 1e-9f);
-  args.inclusive = call.next_as<bool>();
-  const bool subtracts = call.next_as<bool>(), uses_q = call.next_as<bool>();
-  args.no_proposal = float(call.next_as<double>());
-  // It is the last input or the first output.
-  const Argument q = uses_q ? call.next("draft_probs") : call.next_written("draft_probs");
+  args.p = call.probabilities(f.target_probs, args.nodes);
+  args.sure = f.threshold_single.fraction();
+  args.divisor = fmaxf(f.threshold_acc.fraction(), 1e-9f);
+  args.inclusive = f.inclusive.as<bool>();
+  const bool uses_q = f.no_proposal.is_given();
+  if (uses_q) args.no_proposal = f.no_proposal.reals().at(0).load().real();
+  const Argument q = uses_q ? Argument(f.q) : Argument(f.rejected_probs);
   if (q.is_given()) args.q = call.probabilities(q, args.nodes);
-  args.subtracts = subtracts && q.is_given();
-  call.read_node_outputs();
+  args.subtracts = f.subtracts.as<bool>() && q.is_given();
+  call.read_node_outputs(f.tree);
   if (uses_q && !q.is_given()) q.bad_value("is required with use_draft_prob");
   if (uses_q && args.max_depth + 1 < args.nodes) {
-    call.main.bad_value("must not be wider than accept_index with use_draft_prob");
+    f.tree.candidates.bad_value("must not be wider than accept_index with use_draft_prob");
   }
   call.verify(uses_q ? Provided::kBoth : Provided::kTarget);
 }
 
-void verify_with_seed(PackedArgs values) {
-  FromProbsCall call(values, "draft_token_ids");
+void verify_with_seed(const fields::verify_with_seed& f) {
+  FromProbsCall call(f.in);
   FromProbsArgs& args = call.args;
-  read_chain_tokens(call.main, args);
+  read_chain_tokens(f.draft_token_ids, args);
   args.max_depth = args.nodes - 1;
-  args.p = call.probabilities(call.next("target_probs"), args.nodes);
-  args.q = call.probabilities(call.next("draft_probs"), args.nodes - 1);
+  args.p = call.probabilities(f.target_probs, args.nodes);
+  args.q = call.probabilities(f.draft_probs, args.nodes - 1);
   args.no_proposal = INFINITY;
-  const Argument seed = call.next("seed"), offset = call.next("offset");
-  args.seed = seed.one_each(seed.integers(), args.requests);
-  args.offset = offset.one_each(offset.integers(), args.requests);
-  args.out_passed.adds = call.next_as<bool>();
-  args.out_accepted.adds = call.next_as<bool>();
-  args.out_tokens = call.next_output<int32_t>("output_token_ids", {args.requests, args.nodes});
-  args.out_passed.cells =
-      call.next_output<int32_t>("maybe_output_accepted_token_num", {args.requests});
-  args.out_accepted.cells =
-      call.next_output<int32_t>("maybe_output_emitted_draft_token_num", {args.requests});
+  args.seed = f.seed.one_each(f.seed.integers(), args.requests);
+  args.offset = f.offset.one_each(f.offset.integers(), args.requests);
+  args.out_passed.adds = f.adds_to_passed.as<bool>();
+  args.out_accepted.adds = f.adds_to_emitted.as<bool>();
+  args.out_tokens = f.out_tokens.output<int32_t>({args.requests, args.nodes});
+  args.out_passed.cells = f.out_passed.output<int32_t>({args.requests});
+  args.out_accepted.cells = f.out_emitted.output<int32_t>({args.requests});
   call.verify(Provided::kBoth);
 }
 

@@ -5,13 +5,6 @@
 
 namespace specdec {
 
-// The distribution that is described. Mirrored by specdec_jit/_logprobs.py.
-enum class LogprobsOf : uint8_t {
-  kRaw,      // after the bitmask alone
-  kScaled,   // also after the edits and the temperature
-  kSampled,  // also after the filters
-};
-
 // Outputs are laid out like the emitted tokens.
 struct LogprobArgs {
   bool is_wanted;

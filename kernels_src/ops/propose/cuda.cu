@@ -5,7 +5,7 @@ namespace specdec {
 
 void run(const ProposeArgs& args, const Launch& launch) {
   using namespace cuda;
-  const int features = kProposes | kUsesFilters | (args.has_edits ? kUsesEdits : 0);
+  const int features = args.has_edits ? kEditedProposal : kProposal;
   const char* cubin = Cubins::supplied().serving(features * kPackings + int(packing_of(args)));
   Kernel<ProposeArgs, Plan>& kernel = kernel_in<ProposeArgs>(cubin, "specdec_propose");
   Stream stream(launch);

@@ -11,7 +11,7 @@ namespace specdec {
 
 struct ProposerScratch {
   uint64_t mass_through[Shortlist::kCapacity];
-  float q[DraftList::kLongest];
+  float q[kLongestList];
   float sums[kStripes];
 };
 
@@ -93,7 +93,7 @@ class Proposer {
     const bool needs_base = !is_greedy() && filters.top_p < 1.f && filters.narrows_top_p();
     const auto row_stats = [&] { return stats(); };
     const FilterBounds<Passes> own = bounds();
-    for (is_cut_ = needs_base && (k == 0 || k > DraftList::kLongest);; is_cut_ = true) {
+    for (is_cut_ = needs_base && (k == 0 || k > kLongestList);; is_cut_ = true) {
       Cutoff within = Cutoff::at(is_greedy() || k > 0 ? -INFINITY : own.min_p_cut());
       int wanted = is_greedy() ? args_.children : args_.keep;
       if (is_cut_) {

@@ -1,4 +1,3 @@
-#include "ffi/task_call.h"
 #include "ops/shards/args.h"
 #include "ops/verify/call.h"
 
@@ -8,44 +7,37 @@ void run(const GreedyWalk& task, const Launch& launch) { run(task, task.requests
 
 namespace {
 
-// specdec_jit has made the three other tensors for these logits, which are [B, N, V].
-void pack_bests(PackedArgs values) {
-  TaskCall call(values, "target_logits");
-  const Argument &logits = call.main, maxima = call.next("the maxima"),
-                 places = call.next("their places");
-  call.apply(PackBests{{logits.row(), logits.stride(0), logits.stride(1)},
+static_assert(sizeof(ShardBest) == kShardBestBytes);
+
+void pack_bests(const fields::pack_bests& f) {
+  const Argument &logits = f.logits, &maxima = f.maxima;
+  f.in.apply(PackBests{{logits.row(), logits.stride(0), logits.stride(1)},
                        int(logits.size(1)),
                        {maxima.data(), maxima.width(), int(maxima.size(0)), maxima.float_dtype()},
-                       places.ids(),
-                       call.own<ShardBest>()},
+                       f.places.ids(),
+                       f.bests.pointer<ShardBest>()},
              maxima.size(0));
 }
 
-// The logits give only the shape and the dtype. specdec_jit makes the two buffers itself.
-void verify_greedy(PackedArgs values) {
-  Call call(values, "target_logits");
-  const Argument bests = call.next("the best tokens"), scratch = call.next("the scratch memory");
-  const int64_t width = call.next_as<int64_t>();
-  call.next_as<bool>() ? call.read_tree() : call.read_chain();
+void verify_greedy(const fields::verify_greedy& f) {
+  Call call(f.in);
+  call.read_verification(f.verification);
   GreedyWalk task{call.args,
-                  {int(bests.size(0)), width, bests.stride(0)},
-                  reinterpret_cast<Node*>(scratch.data())};
-  static_assert(sizeof(Node) == 56 && sizeof(ShardBest) == 16, "as in specdec_jit/_sharded");
-  task.target.first.data = bests.data(), task.target.row_stride = sizeof(ShardBest);
+                  {int(f.bests.size(0)), f.shard_width.as<int64_t>(), f.bests.stride(0)},
+                  f.scratch.pointer<Node>()};
+  task.target.first.data = f.bests.data(), task.target.row_stride = sizeof(ShardBest);
   task.target.request_stride = task.cu_rows.data ? 0 : task.nodes * sizeof(ShardBest);
   call.launch_with(task);
 }
 
-void ragged_shares(PackedArgs values) {
-  TaskCall call(values, "cu_rows");
+void ragged_shares(const fields::ragged_shares& f) {
   RaggedShares task{};
-  task.cu_rows = call.main.ids(), task.requests = call.main.size(0) - 1;
-  task.packed_rows = call.next_as<int64_t>(), task.nodes = call.next_as<int>();
-  task.share = call.next_as<int64_t>();
-  const int ranks = call.next_as<int>();
-  task.sources = call.own<int64_t>(), task.starts = call.own<int64_t>();
-  if (task.requests * task.nodes > kMaxRequests) call.main.bad_value(too_many_rows());
-  call.apply(task, ranks);
+  task.cu_rows = f.cu_rows.ids(), task.requests = f.cu_rows.size(0) - 1;
+  task.packed_rows = f.packed_rows.as<int64_t>(), task.nodes = f.nodes.as<int>();
+  task.share = f.share.as<int64_t>();
+  task.sources = f.sources.pointer<int64_t>(), task.starts = f.starts.pointer<int64_t>();
+  if (task.requests * task.nodes > kMaxRequests) f.cu_rows.bad_value(too_many_rows());
+  f.in.apply(task, f.ranks.as<int>());
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "ffi/arguments.h"
+#include "abi/ops.h"
 #include "ops/softmax/args.h"
 
 namespace specdec {
@@ -46,10 +46,8 @@ void merge_axes(const Argument& logits, const Argument& temperature, const Argum
   args.axis_count = greater(args.axis_count, 1);
 }
 
-void softmax(PackedArgs values) {
-  Arguments call(values, "logits");
-  const Argument &logits = call.main, temperature = call.next("temperature"),
-                 out = call.next_written("out");
+void softmax(const fields::softmax& f) {
+  const Argument &logits = f.logits, &temperature = f.temperature, &out = f.out;
   SoftmaxArgs args{};
   args.in = logits.row();
   args.rows = logits.shape().Product() / args.in.size;
@@ -68,8 +66,8 @@ void softmax(PackedArgs values) {
   if (args.in.size > 1 && out.stride(-1) != out.width()) {
     out.bad_value("must be contiguous in its last dimension");
   }
-  args.releases_early = call.releases_early();
-  run(args, call.launch());
+  args.releases_early = f.in.releases_early();
+  run(args, f.in.launch());
 }
 
 }  // namespace

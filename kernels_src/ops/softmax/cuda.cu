@@ -206,7 +206,7 @@ void run(const SoftmaxArgs& args, const Launch& launch) {
   using namespace cuda;
   static Kernel<SoftmaxArgs, Overlap> kernels[] = {
       // by `Packing`
-      Kernel(softmax_kernel<TileFor<Packing::kNone, kRun>>),
+      Kernel(softmax_kernel<TileFor<Packing::kAnyRow, kRun>>),
       Kernel(softmax_kernel<TileFor<Packing::kBFloat16, kRun>>),
       Kernel(softmax_kernel<TileFor<Packing::kFloat16, kRun>>),
       Kernel(softmax_kernel<TileFor<Packing::kRaggedBFloat16, kRun>>),

@@ -7,9 +7,6 @@
 
 namespace specdec {
 
-// Mirrored by specdec_jit.Finish.
-enum Finish : int { kGoesOn, kStopToken, kOutOfBudget };
-
 // `sample` is a verification with one node and no drafts.
 struct VerifyArgs : Batch {
   int64_t requests;

@@ -4,35 +4,39 @@
 #include <utility>
 #include <vector>
 
-#include "ffi/arguments.h"
+#include "abi/ops.h"
+#include "ffi/tokens.h"
 #include "ops/verify/args.h"
-#include "rules/draft_list.h"
 
 namespace specdec {
 
-// Reads the values of a call into `args`.
-class Call : public Arguments {
+// Checks the fields of a call, and reads them into `args`.
+class Call {
  public:
-  using Arguments::Arguments;
+  explicit Call(const Values& values) : logits(values.main()), values_(values) {}
 
-  const Argument& logits = main;  // the target's
+  const Argument& logits;
   VerifyArgs args{};
   uint32_t settings_by_slot = ~0u;  // a bit for each SettingName that `slots` indexes, if given
 
-  void read_chain() {
-    read_chain_tokens(next("draft_tokens"), args);
-    args.drafting = Drafting::kWithReplacement;
-    read_verification(args.nodes - 1);
-  }
-
-  void read_tree() {
-    const Argument tokens = next("tokens"), parents = next("parents");
-    read_tokens_with_root(tokens, args);
-    args.parents = parents.ids_for_each(args.requests, args.nodes);
-    if (const Argument ranks = next("ranks"); ranks.is_given())
-      args.ranks = ranks.ids_for_each(args.requests, args.nodes);
-    args.drafting = Drafting(next_as<int>());
-    read_verification(args.nodes);
+  // Reads all of a chain or a tree, up to the launch.
+  void read_verification(const fields::Verification& f) {
+    const bool is_tree = f.is_tree.as<bool>();
+    if (is_tree) {
+      read_tokens_with_root(f.tokens, args);
+      args.parents = f.parents.ids_for_each(args.requests, args.nodes);
+      if (f.ranks.is_given()) args.ranks = f.ranks.ids_for_each(args.requests, args.nodes);
+    } else {
+      read_chain_tokens(f.draft_tokens, args);
+    }
+    args.drafting = is_tree ? f.drafting.as<Drafting>() : Drafting::kWithReplacement;
+    can_stop_ = true;
+    read_target(f.cu_rows);
+    read_sampling(f.sampling);
+    expect_whole_history(f.sampling);
+    read_draft(f, is_tree ? args.nodes : args.nodes - 1);
+    read_rule(f);
+    read_result(f);
   }
 
   void read_target(const Argument& cu_rows) {
@@ -60,42 +64,68 @@ class Call : public Arguments {
     slot_count_ = logits.size(0);
   }
 
-  void read_sampling() { read_sampling(next("slots")); }
+  void read_sampling(const fields::Sampling& f) {
+    read_slots(f.slots);
+    read_settings(f.settings);
+    read_bitmask(f.token_bitmask);
+  }
 
-  void read_sampling(const Argument& slots) {
-    if (slots.is_given()) {
-      slots.expect_shape({args.requests});
-      args.slots = slots.ids();
-      has_slots_ = true;
-    } else {
-      slot_count_ = args.requests;
-    }
-    read_settings();
-    read_bitmask(next("token_bitmask"));
+  // A history could not count the tokens past its own vocabulary. Only drafts may do without.
+  void expect_whole_history(const fields::Sampling& f) const {
+    const int own = f.history_size.as<int>(), size = args.target.first.size;
+    if (!is_penalised_ || !f.history_size.is_given() || own >= size) return;
+    f.settings[kHistory].bad_value(
+        "has a vocabulary_size of " + std::to_string(own) + ", but " + logits.name() + " has " +
+        std::to_string(size) + " tokens. Make it that large, or slice the padding off the logits.");
+  }
+
+  void read_slots(const Argument& slots) {
+    if (!slots.is_given()) return;
+    slots.expect_shape({args.requests});
+    args.slots = slots.ids();
+    has_slots_ = true;
   }
 
   // For a layout that finds each request's slot in a way of its own.
-  void read_settings_of_slots(int64_t count) {
-    has_slots_ = true, slot_count_ = count;
-    read_settings();
+  void set_slot_count(int64_t count) { has_slots_ = true, slot_count_ = count; }
+
+  void read_settings(const Settings& given) {
+    if (!has_slots_) slot_count_ = args.requests;
+    args.seed_is_shared = true;
+    for (int name = 0; name < kSamplingFields; ++name) {
+      const SettingRow row = setting_row(name);
+      const bool is_read =
+          row.kind != SettingKind::kOther && (can_stop_ || row.needs != Needs::kStopping);
+      turn_off(SettingName(name));
+      if (is_read && read_setting(SettingName(name), given[name])) use(SettingName(name), given);
+    }
+    args.settings[kDraftTemperature] = args.settings[kTemperature];
+    args.convention = given[kConvention].as<Convention>();
+    if (can_stop_ && given[kStopTokens].is_given()) {
+      const TokenLists stops = read_lists(given[kStopTokens], kMaxStopTokens);
+      args.stop_tokens = stops.ids, args.stop_count = stops.count;
+      cuts_ = true;
+    }
+    if (given[kHistory].is_given()) args.edit_tables.history = read_history(given[kHistory]);
+    if (given[kBiasIds].is_given() || given[kBiasValues].is_given())
+      read_biases(given[kBiasIds], given[kBiasValues]);
   }
 
   // Reads a setting that is a number, and returns whether the call uses it.
   bool read_setting(SettingName name, const Argument& argument) {
+    if (!argument.is_given()) return false;
     const SettingRow row = setting_row(name);
     const uint64_t off = turn_off(name);
-    if (!argument.is_given()) return false;
     Setting& setting = args.settings[name] = argument.numbers(row);
     if (argument.is_tensor() && argument.rank() > 0) index_setting(name, argument, setting);
     return argument.is_tensor() || setting.constant != off;
   }
 
-  // Only a call that has any of these passes them. `rows` is how many rows of q a request has.
-  void read_draft(int rows) {
-    const Argument as_logits = next("draft_logits"), as_probs = next("draft_probs"),
-                   ids = next("draft_probs.ids"), temperature = next("draft_temperature"),
-                   places = next("draft_vocabulary");
-    const Argument target_ids = next("draft_vocabulary");
+  // `rows` is how many rows of q a request has.
+  void read_draft(const fields::Verification& f, int rows) {
+    const Argument &as_logits = f.draft_logits, &as_probs = f.draft_probs, &ids = f.draft_ids,
+                   &temperature = f.draft_temperature, &places = f.vocabulary.draft_columns,
+                   &target_ids = f.vocabulary.target_ids;
     const Argument& draft = as_probs.is_given() ? as_probs : as_logits;
     if (as_logits.is_given() && as_probs.is_given()) {
       as_probs.bad_value("and draft_logits exclude each other");
@@ -131,49 +161,46 @@ class Call : public Arguments {
 
   void read_sparse_q(const Argument& ids, const Argument& probs, int rows) {
     const int64_t length = probs.size(-1);
-    if (length < 1 || length > DraftList::kLongest)
-      probs.bad_shape("[..., M] with M from 1 to " + std::to_string(DraftList::kLongest));
+    if (length < 1 || length > kLongestList)
+      probs.bad_shape("[..., M] with M from 1 to " + std::to_string(kLongestList));
     probs.expect_shape({slots_of(probs), rows, length});
     ids.expect_shape({probs.size(0), rows, length});
     args.listed_ids = {ids.ids(), ids.stride(1)};
     args.listed_probs = {probs.row(), probs.stride(0), probs.stride(1)};
   }
 
-  void read_result() {
+  void read_result(const fields::Verification& f) {
     const int64_t requests = args.requests;
-    // 0 and 1 are the flag. From 2 on this is a `LogprobsOf`, and the length of the lists follows.
-    const int asked = next_as<int>();
-    const bool describes = asked >= 2;
-    if (describes) args.logprobs = {true, LogprobsOf(asked - 2), next_as<int>()};
-    args.out_tokens = next_output<int32_t>("out.tokens", {requests, args.nodes});
-    args.out_accepted = next_output<int32_t>("out.num_accepted", {requests});
-    args.out_status = next_output<int32_t>("out.status", {requests});
-    read_optional(describes ? args.logprobs.logprobs : args.out_logprobs, "out.logprobs", asked,
-                  {requests, args.nodes});
+    const bool describes = f.logprobs_of.is_given();
+    if (describes) args.logprobs = {true, f.logprobs_of.as<LogprobsOf>(), f.top.as<int>()};
+    args.out_tokens = f.out_tokens.output<int32_t>({requests, args.nodes});
+    args.out_accepted = f.out_num_accepted.output<int32_t>({requests});
+    args.out_status = f.out_status.output<int32_t>({requests});
+    read_optional(describes ? args.logprobs.logprobs : args.out_logprobs, f.out_logprobs,
+                  f.wants_logprobs.as<bool>(), {requests, args.nodes});
     args.wants_logprobs = args.out_logprobs.data;
-    read_optional(args.out_emitted, "out.num_emitted", cuts_, {requests});
-    read_optional(args.out_finish, "out.finish", cuts_, {requests});
-    const Argument nodes = next_written("out.nodes");
-    if (args.parents.data) args.out_nodes = nodes.output<int32_t>({requests, args.nodes});
-    if (describes) read_description();
+    read_optional(args.out_emitted, f.out_num_emitted, cuts_, {requests});
+    read_optional(args.out_finish, f.out_finish, cuts_, {requests});
+    if (args.parents.data) args.out_nodes = f.out_nodes.output<int32_t>({requests, args.nodes});
+    if (describes) read_description(f);
   }
 
-  // Scratch memory, which specdec_jit gives a call with `Logprobs` on a GPU.
-  void read_notes(VerifyArgs& into) {
-    const Argument notes = next_written("the notes");
+  // The notes are scratch memory, which specdec_jit gives a call with `Logprobs` on a GPU.
+  void read_notes(const Argument& notes, VerifyArgs& into) const {
     if (!notes.is_given()) return;
-    constexpr int kNoteBytes = 16;
     const int64_t step = kNoteBytes * stripe_count(logits.size(-1)), stride = into.nodes * step;
     char* data = notes.output<float>({(into.requests * stride + kNoteBytes) / 4}).data;
     into.notes = {data + -reinterpret_cast<uintptr_t>(data) % kNoteBytes, stride, step};
     into.notes_are_raw = into.logprobs.of == LogprobsOf::kRaw;
   }
 
-  void read_rule() {
-    args.rule = Rule(next_as<int>());
-    if (args.ranks.data) args.rule = Rule::kLongest;
-    const Argument threshold = next("typical_threshold"), alpha = next("typical_alpha");
-    args.typical_threshold = threshold.fraction(), args.typical_alpha = alpha.fraction();
+  void read_rule(const fields::Verification& f) {
+    args.rule = args.ranks.data ? Rule::kLongest : f.rule.as<Rule>();
+    if (!f.typical_threshold.is_given() && !f.typical_alpha.is_given() &&
+        args.rule != Rule::kTypical)
+      return;
+    args.typical_threshold = f.typical_threshold.fraction();
+    args.typical_alpha = f.typical_alpha.fraction();
   }
 
   void verify() { launch_with(args); }
@@ -182,7 +209,7 @@ class Call : public Arguments {
   template <class Args>
   void launch_with(Args& own) {
     own.slot_count = slot_count_.value_or(INT64_MAX);
-    own.releases_early = releases_early();
+    own.releases_early = values_.releases_early();
     if (const auto checked = checked_launch()) run(own, *checked);
   }
 
@@ -192,7 +219,7 @@ class Call : public Arguments {
     if (args.requests == 0) return {};
     if (slot_count_ == 0)
       logits.bad_value("has requests, but the tensors that slots indexes are empty");
-    return launch();
+    return values_.launch();
   }
 
   // How long the tensors with an entry per request must be. With slots, the first one decides.
@@ -202,34 +229,23 @@ class Call : public Arguments {
   }
 
  private:
-  static constexpr int kMaxStopTokens = 1024, kMaxBiases = 4096;
-
-  // All that chains and trees have in common, up to the launch.
-  void read_verification(int draft_rows) {
-    can_stop_ = true;
-    read_target(next("cu_rows"));
-    read_sampling();
-    if (next_as<bool>()) read_draft(draft_rows);
-    read_rule();
-    read_result();
-  }
-
-  // The fields of `Sampling`, which come in an array or else one by one, and then the seed that was
-  // drawn if it has none.
-  void read_settings() {
-    args.seed_is_shared = true;
-    read_group([&](bool is_whole) {
-      std::optional<Argument> stops;
-      for (int name = 0; name < kKeywordFields; ++name) {
-        const Argument field = next(setting_row(name).name);
-        if (name == kStopTokens) stops = field;
-        read_keyword_field(SettingName(name), field);
-      }
-      for (int name = kKeywordFields; name < kSamplingFields; ++name) turn_off(SettingName(name));
-      if (is_whole) read_edits(*stops);
-    });
-    if (const Argument drawn = next("seed"); drawn.is_given()) read_setting(kSeed, drawn);
-    args.settings[kDraftTemperature] = args.settings[kTemperature];
+  // Notes what the call needs for a number that is not off.
+  void use(SettingName name, const Settings& given) {
+    const SettingRow row = setting_row(name);
+    args.has_filters |= row.needs == Needs::kFilters;
+    cuts_ |= row.needs == Needs::kStopping;
+    if (name == kMinTokens) {
+      // It does nothing without stop tokens to ban.
+      if (given[kStopTokens].is_given())
+        args.edit_tables.stops = read_lists(given[kStopTokens], kMaxStopTokens);
+      args.has_edits |= args.edit_tables.stops.count > 0;
+    } else if (row.needs == Needs::kHistory) {
+      if (!given[kHistory].is_given())
+        given[kHistory].bad_value(std::string("is needed for ") + row.name);
+      args.has_edits = is_penalised_ = true;
+    } else {
+      args.has_edits |= row.needs == Needs::kEdits;
+    }
   }
 
   // Completes a setting that has an entry for each request or slot.
@@ -252,38 +268,6 @@ class Call : public Arguments {
     return off;
   }
 
-  void read_keyword_field(SettingName name, const Argument& field) {
-    const SettingRow row = setting_row(name);
-    turn_off(name);
-    if (!field.is_given() || (row.needs == Needs::kStopping && !can_stop_)) return;
-    if (row.kind == SettingKind::kConvention) {
-      args.convention = Convention(field.integer());
-    } else if (row.kind == SettingKind::kTokenList) {
-      const TokenLists stops = read_lists(field, kMaxStopTokens);
-      args.stop_tokens = stops.ids, args.stop_count = stops.count;
-      cuts_ = true;
-    } else if (read_setting(name, field)) {
-      args.has_filters |= row.needs == Needs::kFilters;
-      cuts_ |= row.needs == Needs::kStopping;
-    }
-  }
-
-  void read_edits(const Argument& stops) {
-    const auto field = [&](SettingName name) { return next(setting_row(name).name); };
-    EditTables& tables = args.edit_tables;
-    if (read_setting(kMinTokens, field(kMinTokens)) && stops.is_given())
-      tables.stops = read_lists(stops, kMaxStopTokens);
-    const char* penalty = nullptr;
-    for (SettingName name : {kRepetitionPenalty, kPresencePenalty, kFrequencyPenalty}) {
-      if (read_setting(name, field(name))) penalty = setting_row(name).name;
-    }
-    const Argument history = field(kHistory), ids = field(kBiasIds), values = field(kBiasValues);
-    if (penalty && !history.is_given()) history.bad_value(std::string("is needed for ") + penalty);
-    if (history.is_given()) tables.history = read_history(history);
-    if (ids.is_given() || values.is_given()) read_biases(ids, values);
-    args.has_edits = penalty || tables.stops.count > 0 || tables.biased.count > 0;
-  }
-
   History read_history(const Argument& history) {
     if (history.size(0) != slots_of(history)) {
       history.bad_value("must have " + std::to_string(*slot_count_) + " slots, one per " +
@@ -297,6 +281,7 @@ class Call : public Arguments {
     if (!ids.is_given()) ids.bad_value("is needed for bias_values");
     if (!values.is_given()) values.bad_value("is needed for bias_ids");
     args.edit_tables.biased = read_lists(ids, kMaxBiases);
+    args.has_edits |= args.edit_tables.biased.count > 0;
     const auto shape = values.shape(), needed = ids.shape();
     if (!std::equal(shape.begin(), shape.end(), needed.begin(), needed.end()))
       values.bad_shape(shape_text(needed) + ", like bias_ids");
@@ -339,38 +324,37 @@ class Call : public Arguments {
     args.allowed = like_target(mask, {mask.data()});
   }
 
-  void read_description() {
+  void read_description(const fields::Verification& f) {
     LogprobArgs& out = args.logprobs;
     if (args.requests * args.nodes > kMaxRequests) logits.bad_value(too_many_rows());
-    const Output<int32_t> ranks = next_output<int32_t>("out.ranks", {args.requests, args.nodes});
-    const ListOutput<int32_t> ids = next_lists<int32_t>("out.top_ids");
+    const Output<int32_t> ranks = f.out_ranks.output<int32_t>({args.requests, args.nodes});
+    const ListOutput<int32_t> ids = lists_in<int32_t>(f.out_top_ids);
     out.ranks = {{ranks.data, ranks.stride}, ranks.step};
     out.top_ids = {{ids.data, ids.stride, ids.entry_step}, ids.step};
-    out.top_logprobs = next_lists<float>("out.top_logprobs");
-    read_optional(out.entropy, "out.entropy", false, {args.requests, args.nodes});
-    read_notes(args);
+    out.top_logprobs = lists_in<float>(f.out_top_logprobs);
+    read_optional(out.entropy, f.out_entropy, false, {args.requests, args.nodes});
+    read_notes(f.notes, args);
   }
 
   template <class T>
-  ListOutput<T> next_lists(const char* name) {
-    const Argument out = next_written(name);
+  ListOutput<T> lists_in(const Argument& out) const {
     if (args.logprobs.top == 0 && !out.is_given()) return {};
     const Output<T> checked = out.output<T>({args.requests, args.nodes, args.logprobs.top});
     return {checked.data, checked.stride, out.stride(1), out.stride(2)};
   }
 
   template <class T>
-  void read_optional(Output<T>& output, const char* name, bool needed,
-                     std::initializer_list<int64_t> shape) {
-    const Argument out = next_written(name);
-    if (!needed && !out.is_given()) return;
-    output = out.output<T>(shape);
+  static void read_optional(Output<T>& output, const Argument& out, bool needed,
+                            std::initializer_list<int64_t> shape) {
+    if (needed || out.is_given()) output = out.output<T>(shape);
   }
 
+  const Values& values_;
   std::optional<int64_t> slot_count_;
   bool has_slots_ = false;
   bool can_stop_ = false;  // an op that emits one token ignores the settings that end a run
   bool cuts_ = false;
+  bool is_penalised_ = false;
 };
 
 }  // namespace specdec

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from ..._result import Status
+from ..._types.result import Status
 
 _SECONDS_BETWEEN_WARNINGS = 1.0
 

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from ..._ops.history import TokenHistory, table_of
-from ..._sparse import SparseProbs
-from ..._variants import warm_up
+from ..._launch.supplier import warm_up
+from ..._ops.history import TokenHistory
+from ..._types.history import history_fields
+from ..._types.sparse import SparseProbs
 from . import edits
 from .port import Call, Release, Server, Stages, share_with_other_ranks
 from .step import Faults, block_outputs, tree_outputs, verify
@@ -35,11 +36,12 @@ class Plugin:
             "dspark": [{"draft_logits": q}, {"draft_logits": q.bfloat16()}],
         }
         draftings = [{}, *(own | rule for kind in kinds for own in sampled.get(kind, ()))]
-        penalised = {"presence_penalty": 1, "history": table_of(TokenHistory(1, size, device))}
+        penalised = {"presence_penalty": 1} | history_fields(TokenHistory(1, size, device))
         self.faults = Faults(logits.device)
         with warm_up():
             for drafting, settings in product(draftings, ({}, {"top_k": 2}, penalised)):
-                result = verify(Call(logits, ids, {"seed": 0, **settings}, drafting, links))
+                seeded = settings | {"seed": 0, "offset": 0}
+                result = verify(Call(logits, ids, seeded, drafting, links))
                 tree_outputs(result, 2, self.faults)
 
     def run_stages(self, stock: Stock, *args: Any, **keywords: Any) -> Any:

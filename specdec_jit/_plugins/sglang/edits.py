@@ -4,11 +4,13 @@ from typing import Any
 
 import torch
 
-from ..._launch import launch
-from ..._ops.history import uninitialised_table
+from ..._launch import abi
+from ..._launch.export import Export
+from ..._types.history import uninitialised_table
 from .port import Call, PenaltyTables, Stages
 
-_MOST_STOPS = 1024
+_PENALTIES = Export("sglang", "sglang_penalties")
+_MOST_STOPS = abi.constant("kMaxStopTokens")
 
 
 def apply_what_cannot_wait(stages: Stages) -> None:
@@ -43,7 +45,8 @@ def penalty_settings(tables: PenaltyTables, batch: int) -> dict[str, Any]:
     history = uninitialised_table(batch, counts.shape[1], counts.device)
     numbers = counts.new_empty(4, batch)
     stops = counts.new_empty(batch, tables.stop_tokens.shape[1])
-    launch("sglang", "penalties", tables, (history, numbers, stops), True)
+    outputs = {"out_history": history, "out_numbers": numbers, "out_stop_tokens": stops}
+    _PENALTIES.launch(tables._asdict() | outputs, writes_ours=True)
     frequency, presence, repetition, _ = numbers.view(torch.float32)
     return {
         "frequency_penalty": frequency,

@@ -4,14 +4,17 @@ from typing import Any
 
 import torch
 
-from ..._launch import launch
-from ..._ops.verify import Tree, run_verification
-from ..._result import VerifyResult
-from ..._sampling import CONVENTIONS, Settings, unbound
+from ..._launch.export import Export, Fields
+from ..._ops.verify import VERIFY, run_verification, tree_fields
+from ..._types.result import VerifyResult
+from ..._types.sampling import CONVENTIONS
 from ..core.faults import FaultLog
 from .port import SGLANG, Call
 
-_CONVENTION = CONVENTIONS.index("sglang")
+_PARENTS = Export("sglang", "sglang_parents")
+_TREE_OUTPUTS = Export("sglang", "sglang_tree_outputs")
+_BLOCK_OUTPUTS = Export("sglang", "sglang_block_outputs")
+_SGLANGS = {"convention": CONVENTIONS["sglang"], "settings_are_sglangs": True}
 
 
 class Faults:
@@ -33,21 +36,16 @@ class Faults:
 
 
 def verify(call: Call) -> VerifyResult:
-    candidates = call.candidates
-    tree: Tree = ()
-    if call.links is not None:
+    candidates, fields = call.candidates, call.settings | _SGLANGS
+    if call.links is None:
+        fields["draft_tokens"] = candidates[:, 1:]
+    else:
         parents = candidates.new_empty(candidates.shape, dtype=torch.int32)
-        launch("sglang", "parents", call.links, (parents,), True)
-        tree = parents, None, 0
-    return run_verification(
-        "verify_in_sglang",
-        call.logits.view(*candidates.shape, -1),
-        candidates if tree else candidates[:, 1:],
-        unbound(Settings(**call.settings, convention=_CONVENTION)),
-        tree,
-        leading=(len(tree) > 0,),
-        **call.drafting,
-    )
+        links = {"retrieve_next_token": call.links[0], "retrieve_next_sibling": call.links[1]}
+        _PARENTS.launch(links | {"parents": parents}, writes_ours=True)
+        fields |= tree_fields(candidates, parents)
+    logits = call.logits.view(*candidates.shape, -1)
+    return run_verification(VERIFY, logits, fields, **call.drafting)
 
 
 def tree_outputs(
@@ -62,8 +60,9 @@ def tree_outputs(
     predict = buffer.as_strided((batch * nodes,), (1,))
     lengths = buffer.as_strided((batch,), (1,), lengths_at)
     rows = buffer.as_strided((batch, depths), (depths, 1), rows_at)
-    inputs = *_fields_of(result, faults), depths, result.nodes
-    launch("sglang", "tree_outputs", inputs, (predict, rows, lengths), True)
+    fields = _fields_of(result, faults) | {"depths": depths, "nodes": result.nodes}
+    fields |= {"predict": predict, "accept_index": rows, "accept_lens": lengths}
+    _TREE_OUTPUTS.launch(fields, writes_ours=True)
     return buffer, (predict, lengths, rows)
 
 
@@ -71,12 +70,18 @@ def block_outputs(
     result: VerifyResult, most_tokens: torch.Tensor | None, faults: Faults
 ) -> tuple[Any, ...]:
     """Return the accepted drafts, the token after them, and the drafts that the cutoff trimmed."""
-    kinds = torch.int32, torch.int64, torch.int32
-    outputs = tuple(torch.empty_like(result.status, dtype=kind) for kind in kinds)
-    launch("sglang", "block_outputs", (*_fields_of(result, faults), most_tokens), outputs, True)
-    return outputs
+    kinds = {"accepted": torch.int32, "bonus": torch.int64, "trimmed": torch.int32}
+    outputs = {name: torch.empty_like(result.status, dtype=kind) for name, kind in kinds.items()}
+    fields = _fields_of(result, faults) | {"cutoff_verify_lens": most_tokens} | outputs
+    _BLOCK_OUTPUTS.launch(fields, writes_ours=True)
+    return tuple(outputs.values())
 
 
-def _fields_of(result: VerifyResult, faults: Faults) -> tuple[Any, ...]:
-    """In the order of `SglangResult` in engines/sglang/args.h."""
-    return result.tokens, result.num_accepted, result.num_emitted, result.status, faults.tensor
+def _fields_of(result: VerifyResult, faults: Faults) -> Fields:
+    return {
+        "tokens": result.tokens,
+        "num_accepted": result.num_accepted,
+        "num_emitted": result.num_emitted,
+        "status": result.status,
+        "faults": faults.tensor,
+    }

@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from ..._variants import warm_up
+from ..._launch.supplier import warm_up
 from ..core.trial import OUTPUT, PROMPT, Outcome, Step, Trial
 from .accepts import Plugin
 from .port import MadeUp, Server

@@ -1,19 +1,25 @@
 """Draws vLLM's probabilistic drafts with `propose`, and keeps short lists for its dense cache."""
 
 import os
-from typing import Any
 
 import torch
 
-from ..._kernels import library
-from ..._launch import launch
+from ..._launch.export import Fields
+from ..._launch.libraries import library
+from ..._ops.propose import PROPOSE
 from ..._ops.verify import drafting_code
-from ..._sampling import unbound
-from ..._sparse import LONGEST_LIST, USUAL_KEEP, SparseProbs
+from ..._types.sparse import LONGEST_LIST, USUAL_KEEP, SparseProbs
 from .port import DraftRows, Speculator
 
 KEEP = "SPECDEC_JIT_DRAFT_KEEP"
-_ONE_CHILD = 1, drafting_code("with_replacement")
+# vLLM embeds the drafts of its padding rows too, so those get id 0.
+_OPTIONS = {
+    "children": 1,
+    "drafting": drafting_code("with_replacement"),
+    "is_store": True,
+    "offsets_go_by_row": True,
+    "no_token": 0,
+}
 
 
 def keep_setting() -> int:
@@ -25,11 +31,13 @@ def keep_setting() -> int:
 
 
 class Drafter:
-    def __init__(self, speculator: Speculator, settings: Any, vocabulary_size: int) -> None:
+    def __init__(self, speculator: Speculator, settings: Fields, vocabulary_size: int) -> None:
         """`settings` has the draft temperature, the filters and the seed of each slot."""
-        self._speculator, self._settings, self._size = speculator, settings, vocabulary_size
-        slots, device = len(settings.temperature), settings.temperature.device
+        self._speculator, self._size = speculator, vocabulary_size
+        slots, device = len(settings["temperature"]), settings["temperature"].device
         self._q = SparseProbs.empty(slots, speculator.steps, keep_setting(), device)
+        lists = {"out_ids": self._q.ids, "out_probs": self._q.probs, "keep": keep_setting()}
+        self._fields = settings | lists | _OPTIONS
         library("propose", device).finish_loading()
 
     def install(self) -> None:
@@ -40,11 +48,7 @@ class Drafter:
     ) -> torch.Tensor:
         """This is captured in vLLM's graphs, so one kernel serves requests of all kinds."""
         rows = logits if logits.shape[1] <= self._size else logits[:, : self._size]
-        tokens = logits.new_empty(len(logits), 1, dtype=torch.int64)
-        _, settings = unbound(self._settings._replace(offset=positions))
-        inputs = (
-            rows, None, None, None, None, slots, *settings, None, None, self._q.ids.shape[2],
-            *_ONE_CHILD, step, True,
-        )  # fmt: skip
-        launch("propose", "propose_padded", inputs, (tokens, *self._q), True)
-        return tokens.view(-1)
+        tokens = logits.new_empty(len(logits), dtype=torch.int64)
+        fields = {"draft_logits": rows, "node": step, "slots": slots, "offset": positions}
+        PROPOSE.launch(self._fields | fields | {"out_drafts": tokens}, writes_ours=True)
+        return tokens

@@ -4,13 +4,11 @@ from typing import Any
 
 import torch
 
-from ..._logprobs import KINDS
+from ..._launch.export import Fields
+from ..._types.logprobs import KINDS
 from .part import Part
 from .port import Batch, Samplers, Scores
 from .slots import Slots
-
-# The last inputs and the last outputs of `verify` in engines/vllm/bind.cc.
-Description = tuple[tuple[Any, ...], Scores]
 
 
 class Logprobs:
@@ -35,18 +33,21 @@ class Logprobs:
     def is_blank(self) -> bool:
         return not self._scores
 
-    def description(self) -> Description:
+    def description(self) -> Fields:
         """What our launch needs to fill in its requests' rows. This comes before all else."""
         top = min(self._top, self._slots.most_listed)
-        ids, values, _ = self._allocate()
+        ids, values, ranks = self._allocate()
         if 1 + top < self._columns:
             ids.zero_(), values.fill_(-torch.inf)
         is_raw = self._samplers.state.logprobs_mode.startswith("raw")
-        return (
-            self._slots.is_scored,
-            KINDS.index("raw" if is_raw else "sampled"),
-            top,
-        ), self._scores
+        return {
+            "is_described": self._slots.is_scored,
+            "logprobs_of": KINDS["raw" if is_raw else "sampled"],
+            "top": top,
+            "logprob_token_ids": ids,
+            "logprobs": values,
+            "selected_token_ranks": ranks,
+        }
 
     def add_all(self, logits: torch.Tensor, row_slots: torch.Tensor) -> None:
         self._scores = self._score(logits, self.row_tokens[:-1], row_slots)

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from ..._launch import launch
+from ..._launch.export import Export
 from .port import Batch, Rows
 from .slots import Slots
+
+_COPY = Export("vllm", "vllm_copy")
 
 # vLLM's kernels give each row a block, so with few rows, more of them take no more time.
 _MOST_SHARE, _FEWEST_ROWS_SPARED = 0.25, 64
@@ -57,10 +59,16 @@ class Part:
             input_ids=plan.new_empty(count, dtype=torch.int32),
             positions=plan.new_empty(count),
         )
-        written = (
-            self.logits, rows.slots, self.sources, rows.row_slots, rows.depths, rows.input_ids,
-            rows.positions,
-        )  # fmt: skip
-        tensors = batch.tensors(slots.prefill_len)
-        inputs = batch.logits, *tensors, self.requests, cu_rows, batch.columns
-        launch("vllm", "copy_requests", inputs, written, True)
+        fields = {
+            "prefill_len": slots.prefill_len,
+            "requests": self.requests,
+            "copy_rows": cu_rows,
+            "copy": self.logits,
+            "out_slots": rows.slots,
+            "out_sources": self.sources,
+            "out_row_slots": rows.row_slots,
+            "out_depths": rows.depths,
+            "out_input_ids": rows.input_ids,
+            "out_positions": rows.positions,
+        }
+        _COPY.launch(batch.fields | fields, writes_ours=True)

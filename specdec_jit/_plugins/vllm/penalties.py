@@ -2,19 +2,32 @@
 
 import torch
 
-from ..._launch import launch
-from ..._ops.history import TokenHistory, table_of
+from ..._launch.export import Export
+from ..._ops.history import TokenHistory
+from ..._types.history import history_fields
 from .port import State
+
+_ADMIT, _CATCH_UP = Export("vllm", "vllm_admit"), Export("vllm", "vllm_catch_up")
 
 
 class Penalties:
     """vLLM's own counts are dense, so reading them would take longer than reading the logits."""
 
     def __init__(self, state: State, is_penalised: torch.Tensor, prefill_len: torch.Tensor) -> None:
-        self.history = TokenHistory(state.slots, state.vocabulary_size, state.device)
-        self._outputs = table_of(self.history), torch.zeros_like(state.text_lengths)
-        self._dense = state.output_counts, state.prompt_bits, prefill_len
-        self._texts = state.texts, state.text_lengths, is_penalised, state.vocabulary_size
+        history = TokenHistory(state.slots, state.vocabulary_size, state.device)
+        self.table = history_fields(history)["history"]
+        outputs = {"history": self.table, "counted": torch.zeros_like(state.text_lengths)}
+        self._admission = outputs | {
+            "output_bin_counts": state.output_counts,
+            "prompt_bin_mask": state.prompt_bits,
+            "prefill_len": prefill_len,
+        }
+        self._texts = outputs | {
+            "all_token_ids": state.texts,
+            "total_len": state.text_lengths,
+            "is_penalised": is_penalised,
+            "vocabulary_size": state.vocabulary_size,
+        }
         # CUDA may wait for the GPU when it loads a kernel, so let that happen now.
         no_slot = torch.full((1,), -1, device=state.device)
         self.admit(no_slot)
@@ -22,8 +35,8 @@ class Penalties:
 
     def admit(self, slots: torch.Tensor) -> None:
         """Start the histories of new requests, in one launch. Those that resume have output."""
-        launch("vllm", "admit", (slots, *self._dense), self._outputs, True)
+        _ADMIT.launch(self._admission | {"slots": slots}, writes_ours=True)
 
     def catch_up(self, slots: torch.Tensor) -> None:
         """Count what these slots have emitted since they were last counted, in one launch."""
-        launch("vllm", "catch_up", (slots, *self._texts), self._outputs, True)
+        _CATCH_UP.launch(self._texts | {"idx_mapping": slots}, writes_ours=True)

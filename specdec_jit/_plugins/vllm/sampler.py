@@ -1,6 +1,6 @@
 """Serves vLLM's steps, from raw logits to its `SamplerOutput`."""
 
-from ..._kernels import library
+from ..._launch.libraries import library
 from .drafts import Drafter
 from .faults import Faults
 from .part import is_worth_splitting

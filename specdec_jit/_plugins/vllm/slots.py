@@ -2,13 +2,13 @@
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 import torch
 
-from ..._logprobs import MOST_LISTED
-from ..._sampling import Sampling, settings_of
+from ..._launch.export import VETTED, Fields
+from ..._types.logprobs import MOST_LISTED
+from ..._types.sampling import CONVENTIONS
 from .penalties import Penalties
 from .port import Samplers
 
@@ -26,6 +26,7 @@ COPIED = VLLM_EDITS | VLLM_FILTERS | VLLM_SAMPLES  # Any other request is verifi
 
 _FILTERS = "top_k", "top_p", "min_p"
 _PENALTIES = "repetition_penalty", "presence_penalty", "frequency_penalty"
+_EDITS = *_PENALTIES, "min_tokens", "list_lengths"
 _FLOAT = np.finfo(np.float32)
 
 _RECORD = np.dtype(
@@ -63,32 +64,34 @@ class Slots:
         self._table = torch.zeros(shape, dtype=torch.uint8, device=state.device)
         column = {name: self._column(*place[:2]) for name, place in (_RECORD.fields or {}).items()}
         self.draft_temperature, self._admitted = column["draft_temperature"], column["admitted"]
-        self.prefill_len, self.list_lengths = column["prefill_len"], column["list_lengths"]
-        self.is_scored = column["is_scored"]
+        self.prefill_len, self.is_scored = column["prefill_len"], column["is_scored"]
         self.penalties = Penalties(state, column["is_penalised"], self.prefill_len)
         # See `complete_description` in engines/vllm/args.h for the second limit.
         self.most_listed = min(MOST_LISTED, math.isqrt(state.vocabulary_size))
         self._uploaded = functools.lru_cache(maxsize=16)(self._upload)
 
-        def settings(temperature: str, *names: str, **tables: Any) -> Any:
-            used: dict[str, Any] = {name: column[name] for name in ("seed", *names)} | tables
-            return settings_of(Sampling(column[temperature], convention="vllm", **used))
+        def settings(temperature: str, *names: str) -> Fields:
+            own = {"temperature": column[temperature], "convention": CONVENTIONS["vllm"]}
+            return own | {name: column[name] for name in ("seed", *names)} | VETTED
 
         # The fewer of these a launch has, the leaner its kernel.
-        self.unfiltered = settings("temperature")[1]
-        self.filtered = settings("temperature", *_FILTERS)[1]
-        self.edited = settings(
-            *("temperature", *_FILTERS, *_PENALTIES, "min_tokens"),
-            history=self.penalties.history,
-            bias_ids=state.bias_ids,
-            bias_values=state.bias_values,
-            stop_tokens=state.stop_tokens,
-        )[1]
-        self.for_filtered_rows = settings("is_sampled")[1]
-        self.for_drafts = settings("draft_temperature", *_FILTERS)[0]
+        self.unfiltered = settings("temperature")
+        self.filtered = settings("temperature", *_FILTERS)
+        self.edited = (
+            self.filtered
+            | settings("temperature", *_EDITS)
+            | {
+                "history": self.penalties.table,
+                "bias_ids": state.bias_ids,
+                "bias_values": state.bias_values,
+                "stop_tokens": state.stop_tokens,
+            }
+        )
+        self.for_filtered_rows = settings("is_sampled")
+        self.for_drafts = settings("draft_temperature", *_FILTERS)
         self.update()
 
-    def settings_for(self, used: int) -> Any:
+    def settings_for(self, used: int) -> Fields:
         """For a launch whose requests' routes have these bits between them."""
         if used & WE_EDIT:
             return self.edited

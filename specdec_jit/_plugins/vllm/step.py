@@ -1,16 +1,16 @@
 """One step: verifies each group of requests by its route, into one set of outputs."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
-from ..._launch import launch
-from ..._logprobs import new_notes
-from ..._variants import warm_up
+from ..._launch.export import Export, Fields
+from ..._launch.supplier import warm_up
+from ..._ops.verify import RULES
+from ..._types.logprobs import new_notes
 from .faults import Faults
-from .logprobs import Description, Logprobs
+from .logprobs import Logprobs
 from .part import Part, is_worth_splitting, parts_of
 from .port import Batch, DraftRows, Output, SamplerOutput, Samplers, Stock
 from .slots import (
@@ -25,6 +25,8 @@ from .slots import (
     Slots,
     bits_of,
 )
+
+_VERIFY = Export("vllm", "vllm_verify")
 
 
 class Step:
@@ -104,31 +106,41 @@ class Step:
 
     def _verify(
         self,
-        settings: Any,
+        settings: Fields,
         requests: torch.Tensor | None = None,
         part: Part | None = None,
-        description: Description | None = None,
+        description: Fields | None = None,
     ) -> None:
-        batch, slots = self._batch, self._slots
-        logits, cu_rows = batch.logits, None
+        batch, q = self._batch, self._q
+        fields = {
+            **batch.fields,
+            **settings,
+            "prefill_len": self._slots.prefill_len,
+            "sampled": self._tokens,
+            "num_sampled": self._counts,
+            "num_rejected": self._rejected,
+            "faults": self._faults.tensor,
+        }
         if part is not None:
-            logits, requests, cu_rows = part.logits, part.requests, part.rows.cu_rows
-        block = self._q.values is not None and self._samplers.uses_block_rule
-        lengths = slots.list_lengths if settings is slots.edited else None
-        described: Any
-        asked, described = description or ((None,), ())
-        if described:
+            requests = part.requests
+            fields |= {"logits": part.logits, "copy_rows": part.rows.cu_rows}
+        if requests is not None:
+            fields["requests"] = requests
+        if q.values is not None:
+            fields |= {
+                "rule": RULES["block" if self._samplers.uses_block_rule else "token"],
+                "draft_temperature": self._slots.draft_temperature,
+                "draft_logits": q.values,
+                "draft_ids": q.ids,
+                "row_mapping": q.row_of_slot,
+                "inverse_row_mapping": q.slot_of_row,
+            }
+        if self._logprobs is not None:
+            fields["row_tokens"] = self._logprobs.row_tokens
+        if description is not None:
             count = batch.size if requests is None else len(requests)
-            described = *described, new_notes(logits, count, batch.columns)
-        inputs = (
-            logits, *batch.tensors(slots.prefill_len), requests, cu_rows, batch.columns, block,
-            *settings, None, *self._q, slots.draft_temperature, lengths, *asked,
-        )  # fmt: skip
-        outputs = (
-            self._tokens, self._counts, self._rejected,
-            self._logprobs and self._logprobs.row_tokens, self._faults.tensor, *described,
-        )  # fmt: skip
-        launch("vllm", "verify", inputs, outputs, True)
+            fields |= description | {"notes": new_notes(batch.logits, count, batch.columns)}
+        _VERIFY.launch(fields, writes_ours=True)
 
     def _serve_with_stock(self, chosen: np.ndarray, stock: Stock) -> None:
         batch = self._batch

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from ..._variants import warm_up
+from ..._launch.supplier import warm_up
 from ..core.trial import LIKELY, OUTPUT, PROMPT, Outcome, Step, Trial
 from .port import Batch, DraftRows, Output, Rows, Samplers
 from .sampler import Plugin

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers as hf
 
-from ..._checks import refuse
+from ..._launch.checks import refuse
 from .decoder import Proposal
 from .grammar import Grammar
 from .text import Text

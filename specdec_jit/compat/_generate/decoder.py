@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from ..._ops.verify import verify_chain, verify_tree
-from ..._result import VerifyResult
-from ..._sampling import Sampling
-from ..._sparse import SparseProbs
+from ..._types.result import VerifyResult
+from ..._types.sampling import Sampling
+from ..._types.sparse import SparseProbs
 from .drafters import Drafter
 from .model import Model
 from .text import Text

@@ -10,8 +10,8 @@ import torch
 from ..._ops.draft import draw_children
 from ..._ops.propose import propose
 from ..._ops.verify import drafting_code
-from ..._sampling import Sampling
-from ..._sparse import LONGEST_LIST, SparseProbs
+from ..._types.sampling import Sampling
+from ..._types.sparse import LONGEST_LIST, SparseProbs
 from .grammar import Grammar
 from .lengths import Length, learn_from
 from .model import Model

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers.generation import GenerateDecoderOnlyOutput
 
-from ..._result import Finish, Status, VerifyResult
+from ..._types.result import Finish, Status, VerifyResult
 from . import config
 from .architecture import Architecture, check_tokenizers
 from .decoder import Decoder

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ..._checks import expect_int, refuse
-from ..._gate import number
-from ..._seeds import Ints
-from ..._sparse import LONGEST_LIST, USUAL_KEEP
+from ..._launch.checks import expect_int, refuse
+from ..._launch.gate import number
+from ..._types.sampling import Ints
+from ..._types.sparse import LONGEST_LIST, USUAL_KEEP
 from .drafters import Drawing
 
 # What `generate` prepares for a loop of its own, and this one makes for itself.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ..._ops.tree_utils import tree_mask, tree_positions
-from ..._sparse import SparseProbs
+from ..._types.sparse import SparseProbs
 
 
 class Shape:

@@ -86,7 +86,7 @@ def test_harmless_additions_leave_it_active(options, alter, monkeypatch, message
     worker = make_worker(**{"size": SIZE, "slots": 48} | options)
     free = list(worker.model_runner.req_states.free_indices)
     serving(worker)
-    assert "copy_requests" in launches and worker.model_runner.req_states.free_indices == free
+    assert "copy" in launches and worker.model_runner.req_states.free_indices == free
     launches.clear()
     step = Step(worker, [Request(GREEDY), Request(GREEDY | EDITS[0])])
     assert_equal_to_stock(step)

@@ -24,7 +24,8 @@ from vllm.v1.worker.gpu.sample.logprob import compute_topk_scores
 
 import oracle
 from helpers import DTYPES, INF, NAN, follows
-from specdec_jit import Sampling, _kernels, _launch, verify_chain
+from specdec_jit import Sampling, verify_chain
+from specdec_jit._launch import export
 from specdec_jit._plugins.core import faults
 from specdec_jit._plugins.vllm import part
 
@@ -294,13 +295,13 @@ def launches(monkeypatch):
     """The names of our kernels as they are launched."""
     names = []
 
-    class Noting:
-        def get(self, key):
-            names.append(key[1])
-            return _kernels.ready_exports.get(key)
+    def noting(self, *args, **keywords):
+        names.append(self.name.removeprefix("vllm_"))
+        launch(self, *args, **keywords)
 
-    monkeypatch.setattr(_launch, "ready_exports", Noting())
-    monkeypatch.delattr(_launch, "_made_plain")  # a step never takes the gate's slow way
+    launch = export.Export.launch
+    monkeypatch.setattr(export.Export, "launch", noting)
+    monkeypatch.delattr(export._Layout, "made_plain")  # a step never takes the gate's slow way
     return names
 
 
@@ -309,7 +310,7 @@ def test_only_the_requests_that_need_it_are_copied(launches):
     requests = [Request(GREEDY | own) for own in ({}, EDITS[-1], EDITS[0], EDITS[2], EDITS[5], {})]
     step = Step(attached(custom_logits_processors=[custom]), requests)
     assert END_THINK in texts(assert_equal_to_stock(step))[4]
-    assert launches == [*LOADING, "admit", "catch_up", "verify", "copy_requests", "verify"]
+    assert launches == [*LOADING, "admit", "catch_up", "verify", "copy", "verify"]
     assert custom.shown[0] == step.slots[[1, 3, 4]].tolist()
 
     step.runner.sampler.specdec_jit.samplers.calls.most_copied_rows = 2 * (DRAFTS + 1)

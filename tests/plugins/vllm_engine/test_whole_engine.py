@@ -19,7 +19,6 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import gather_draft_sample
 import oracle
 from bench import made_up
 from bench.vllm_probe import use_sampler
-from specdec_jit._ops.history import table_of
 from specdec_jit._plugins.vllm.drafts import KEEP
 
 SAMPLED = {"draft_sample_method": "probabilistic"}
@@ -224,7 +223,7 @@ def test_sleep_frees_the_plugins_tables_and_waking_restores_them(llm):
     settings = [{"temperature": 0.0} | EXTRAS[1], {"seed": 3, "top_k": 9} | EXTRAS[1]]
     before = [generate(llm, "plugin", [own])[0].token_ids for own in settings]
     slots, pooled = runner.sampler.specdec_jit.slots, CuMemAllocator.get_instance().pointer_to_data
-    for tensor in (table_of(slots.penalties.history), runner.speculator.draft_logits.q.values):
+    for tensor in (slots.penalties.table, runner.speculator.draft_logits.q.values):
         assert any(0 <= tensor.data_ptr() - at < own.handle[1] for at, own in pooled.items())
     llm.sleep()
     llm.wake_up()

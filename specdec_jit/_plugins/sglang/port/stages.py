@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class PenaltyTables(NamedTuple):
-    """In the order of `penalties` in engines/sglang/bind.cc."""
+    """SGLang's own, under the names that the export `sglang_penalties` gives them."""
 
     counts: Tensor
     lengths: Tensor

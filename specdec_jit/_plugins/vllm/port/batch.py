@@ -63,12 +63,16 @@ class Batch:
         self.cu_rows_np: np.ndarray = inputs.cu_num_logits_np
         self.lengths: Tensor = inputs.seq_lens
         self.longest_lengths: Tensor = inputs.seq_lens_cpu_upper_bound
-        self._tokens = inputs.logits_indices, inputs.input_ids, inputs.positions
-
-    def tensors(self, prefill_len: Tensor) -> tuple[Tensor, ...]:
-        """In the order of `Batch` in engines/vllm/bind.cc."""
-        indices, ids, positions = self._tokens
-        return self.slots, indices, ids, prefill_len, positions, self.cu_rows, self.lengths
+        self.fields: dict[str, Any] = {  # for the exports, as `VllmBatch` in abi/engines.h
+            "logits": logits,
+            "idx_mapping": self.slots,
+            "logits_indices": inputs.logits_indices,
+            "input_ids": inputs.input_ids,
+            "positions": inputs.positions,
+            "cu_num_logits": self.cu_rows,
+            "seq_lens": self.lengths,
+            "columns": columns,
+        }
 
 
 class Output(NamedTuple):

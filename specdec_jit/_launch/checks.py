@@ -1,15 +1,16 @@
 """The checks that have to come before outputs are allocated. The kernels' exports do the rest."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from ._gate import expect_main, expect_tensor, number
+from . import abi
+from .gate import expect_main, expect_tensor, number
 
-# These mirror core/row.h, rules/tree.h and ffi/launch.h.
-MAX_VOCABULARY = 2**22
-MAX_NODES = 1024
-MAX_ROWS = 2**26
+MAX_VOCABULARY: int = abi.constant("kMaxVocabulary")
+MAX_NODES: int = abi.constant("kMaxNodes")
+MAX_ROWS: int = abi.constant("kMaxRequests")
 
 
 def expect_vocabulary(argument: str, rows: torch.Tensor) -> int:
@@ -31,7 +32,8 @@ def expect_drafts(argument: str, drafts: torch.Tensor, with_root: bool) -> tuple
     """Return the number of requests in a tensor of tokens, and of nodes with their root."""
     shape = expect_main(argument, drafts).shape
     if len(shape) != 2 or not 1 <= (nodes := shape[1] + int(not with_root)) <= MAX_NODES:
-        wanted = "[B, N] with N from 1 to 1024" if with_root else "[B, K] with K at most 1023"
+        chain, tree = f"K at most {MAX_NODES - 1}", f"N from 1 to {MAX_NODES}"
+        wanted = f"[B, N] with {tree}" if with_root else f"[B, K] with {chain}"
         raise ValueError(f"{argument} must have shape {wanted}, got {list(shape)}")
     expect_rows(argument, requests := shape[0])
     return requests, nodes
@@ -55,12 +57,11 @@ def expect_int(argument: str, value: Any) -> Any:
     return value
 
 
-def choice(argument: str, value: object, options: tuple[str, ...]) -> int:
-    """Return the place of `value` among the options."""
+def choice(argument: str, value: object, options: Mapping[str, int]) -> int:
     if isinstance(value, str) and value in options:
-        return options.index(value)
+        return options[value]
     got = repr(value) if value is None or isinstance(value, str) else type(value).__name__
-    raise ValueError(f"{argument} must be one of {options}, got {got}")
+    raise ValueError(f"{argument} must be one of {tuple(options)}, got {got}")
 
 
 def refuse(**used: Any) -> None:

@@ -2,49 +2,48 @@
 
 from collections.abc import Iterable, Iterator
 
-from ._jit.spec import Artifact, Target
-from ._modules import (
+from .._jit.spec import Artifact, Target
+from .modules import (
     EDITED_CHAINS,
     EXACT_CHAINS,
+    FEATURES,
     MATCHED_TREES,
     MODULES,
-    PROPOSALS,
+    PROPOSAL,
     SERVING,
     VARIANTS,
-    Feature,
-    Packing,
 )
 
-# For each dtype, how its rows are read if they are made of whole vectors, and if they are not.
+# For each dtype, its packing for rows that are made of whole vectors, and for those that are not.
 DTYPES = {
-    "bfloat16": (Packing.BFLOAT16, Packing.RAGGED_BFLOAT16),
-    "float16": (Packing.FLOAT16, Packing.RAGGED_FLOAT16),
-    "float32": (Packing.FLOAT32, Packing.ANY_ROW),
+    "bfloat16": ("bfloat16", "ragged_bfloat16"),
+    "float16": ("float16", "ragged_float16"),
+    "float32": ("float32", "any_row"),
 }
 
-Calls = Iterator[tuple[str, Feature, Packing]]
+Calls = Iterator[tuple[str, int, str]]  # each one's module, features and packing
 
 
-def _packing(dtype: str, size: int) -> Packing:
-    """This mirrors `packing_of` in cuda/tiles/packing.h."""
+def _packing(dtype: str, size: int) -> str:
+    """The one that the kernels choose for contiguous rows of this size."""
     return DTYPES[dtype][size % (4 if dtype == "float32" else 8) > 0]
 
 
 def _calls_in_vllm(dtype: str, size: int) -> Calls:
     yield from (("vllm", features, _packing(dtype, size)) for features in SERVING)
-    yield "propose", PROPOSALS[0], _packing(dtype, size)
+    yield "propose", PROPOSAL, _packing(dtype, size)
     # Some requests are verified on a float32 copy of their rows.
-    for features in (own for own in EXACT_CHAINS if Feature.FIXED_DRAFTS in own):
+    for features in (own for own in EXACT_CHAINS if own & FEATURES["fixed_drafts"]):
         yield "vllm", features, _packing("float32", size)
 
 
 def _calls_in_sglang(_: str, size: int) -> Calls:
     """SGLang widens the target's logits. Its dense q may be in any form, whatever the model is."""
-    edited = (own for own in EDITED_CHAINS if Feature.SAMPLED_DRAFTS not in own)
+    edited = (own for own in EDITED_CHAINS if not own & FEATURES["sampled_drafts"])
     for features in (*EXACT_CHAINS, *edited, *MATCHED_TREES):
         yield "verify", features, _packing("float32", size)
-        if Feature.SAMPLED_DRAFTS in features:
-            yield "verify", features, Packing.ANY_ROW
+        if features & FEATURES["sampled_drafts"]:
+            yield "verify", features, "any_row"
 
 
 # Each engine has a module of its own name, beside those of its calls.

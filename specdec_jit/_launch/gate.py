@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._jit.ffi import tvm_ffi
-from ._tracing import is_traced
+from .tracing import is_traced
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
-_PLAIN_TYPES = frozenset({bool, int, float, tvm_ffi.Array})
+_PLAIN_TYPES = frozenset({type(None), bool, int, float})
 _RAW_BITS = (torch.bits1x8, torch.bits2x4, torch.bits4x2, torch.bits8, torch.bits16)
 
 
@@ -28,13 +27,11 @@ class Flaw(str):
 def are_plain(values: Iterable[Any]) -> bool:
     """A quick test for ordinary calls. What it misses makes the export raise, and does no harm."""
     for value in values:
-        if value is None:
-            continue
-        if (kind := type(value)) is Tensor:
+        if type(value) is Tensor:
             # The exports see missing memory as a null pointer, unless an offset is added to it.
             if value.is_neg() or (value.storage_offset() and not _has_memory(value)):
                 return False
-        elif kind not in _PLAIN_TYPES:
+        elif type(value) not in _PLAIN_TYPES:
             return False
     return True
 
@@ -54,17 +51,17 @@ def plain(value: Any, is_written: bool) -> Any:
         if value.is_neg():
             return "a negated view, which cannot be written" if is_written else value.resolve_neg()
         return value
-    return plain_object(number(value))
+    return plain_object(value)
 
 
 def plain_object(value: Any) -> Any:
     """`plain` for what is no torch tensor. Other libraries' arrays pass through DLPack."""
+    value = number(value)
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         return "an int of more than 64 bits"
-    value = number(value)
     if value is None or isinstance(value, (int, float, torch.SymInt, torch.SymFloat, Flaw)):
         return value
-    if isinstance(value, tvm_ffi.Array) or hasattr(value, "__dlpack__"):
+    if hasattr(value, "__dlpack__"):
         return value
     return f"{type(value).__name__}"  # torch.compile cannot pass the bare attribute on
 

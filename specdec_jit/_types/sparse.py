@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import torch
 
-from ._checks import expect_int
+from .._launch import abi
+from .._launch.checks import expect_int
 
-LONGEST_LIST = 256  # `DraftList::kLongest` in rules/draft_list.h
+LONGEST_LIST = abi.constant("kLongestList")
 USUAL_KEEP = 64
 
 

@@ -1,15 +1,12 @@
 """Turns a caller's choice of randomness into the seed that the kernels take."""
 
 import threading
-from typing import Any
 
 import torch
 
-from ._gate import number
-from ._tracing import is_traced
-
-Ints = int | torch.Tensor
-Floats = float | torch.Tensor
+from .._launch.export import Fields
+from .._launch.tracing import is_traced
+from .._types.sampling import Ints, known
 
 # Far more than a torch op takes, so that another thread's share is never handed out again.
 _RESERVED = 1 << 24
@@ -18,20 +15,20 @@ _SPREAD = 0x9E3779B97F4A7C15
 _reserving = threading.Lock()
 
 
-def seed_unless_given(
-    settings: Any, generator: torch.Generator | None, beside: torch.Tensor
-) -> Ints | None:
-    """Return a fresh seed if these `Settings` have none and need one."""
-    if settings.seed is None:
-        return None if is_greedy(settings) else draw_seed(generator, beside)
-    if generator is not None:
+def complete_seed(
+    settings: Fields, generator: torch.Generator | None, beside: torch.Tensor
+) -> None:
+    """Give these settings a fresh seed if they have none and need one."""
+    if settings.get("seed") is None:
+        if not is_greedy(settings):
+            settings["seed"] = draw_seed(generator, beside)
+    elif generator is not None:
         raise ValueError("seed and generator exclude each other")
-    return None
 
 
-def is_greedy(settings: Any) -> bool:
+def is_greedy(settings: Fields) -> bool:
     """Whether the host can see that every request is."""
-    temperature = _known(settings.temperature)
+    temperature = known(settings.get("temperature"))
     return isinstance(temperature, (int, float)) and temperature == 0
 
 
@@ -60,23 +57,3 @@ def _reserve_seed(generator: torch.Generator) -> int:
         offset = generator.get_offset()
         generator.set_offset(offset + _RESERVED)
     return (generator.initial_seed() * _SPREAD + offset) % 2**64 - 2**63
-
-
-def as_int64(argument: str, value: Ints) -> Ints:
-    """Wrap an unsigned 64-bit int. The kernels' own checks judge anything that is no int."""
-    if type(value) is torch.Tensor:
-        return value
-    if type(value) is not int:
-        value = _known(value)
-    if not isinstance(value, int) or -(2**63) <= value < 2**63:
-        return value
-    if not 0 <= value < 2**64:
-        raise ValueError(f"{argument} must fit in 64 bits, got {value}")
-    return value - 2**64
-
-
-def _known(value: Any) -> Any:
-    """A numpy scalar becomes a Python number, except in a graph, which may not know its value."""
-    if value is None or isinstance(value, (float, torch.Tensor)) or is_traced():
-        return value
-    return number(value)

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
-from ._checks import choice, expect_int, flag
-from ._result import VerifyResult
+from .._launch import abi
+from .._launch.checks import choice, expect_int, flag
 
-KINDS = ("raw", "scaled", "sampled")  # in the order of `LogprobsOf` in ops/logprobs/args.h
+KINDS = abi.members("LogprobsOf")
 MOST_LISTED = 64
-_TILE, _STRIPES = 1024, 128  # as in core/row.h
+_TILE, _STRIPES, _NOTE_BYTES = map(abi.constant, ("kTileSize", "kStripes", "kNoteBytes"))
 
 
 @dataclass(frozen=True)
@@ -51,16 +51,10 @@ def new_fields(logprobs: Logprobs, tokens: torch.Tensor) -> dict[str, torch.Tens
 
 
 def new_notes(logits: torch.Tensor, requests: int, nodes: int) -> torch.Tensor | None:
-    """Memory for `Batch::notes` in rules/request.h: four floats a stripe, and four to align."""
+    """Scratch memory with a note for each stripe of each row, and room for one more to align."""
     if not logits.is_cuda:
         return None
     stripes = min((logits.shape[-1] + _TILE - 1) // _TILE, _STRIPES)
-    return logits.new_empty(4 * (requests * nodes * stripes + 1), dtype=torch.float32)
-
-
-def values_for(logprobs: Logprobs, out: VerifyResult) -> tuple[tuple[int, int], tuple[object, ...]]:
-    """Return the inputs and the last outputs that `read_result` in ops/verify/call.h takes."""
-    if logprobs.entropy and out.entropy is None:
-        raise TypeError("out.entropy must be a tensor, got None")
-    outputs = out.ranks, out.top_ids, out.top_logprobs, out.entropy
-    return (2 + KINDS.index(logprobs.of), logprobs.top), outputs
+    return logits.new_empty(
+        (requests * nodes * stripes + 1) * (_NOTE_BYTES // 4), dtype=torch.float32
+    )

@@ -2,22 +2,26 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ._jit.errors import BuildError
-from ._jit.loader import Loader
-from ._jit.spec import CPU, Target
-from ._modules import MODULES, SOURCES, VARIANTS
-from ._variants import Supplier, waiting_for_compilers
+from .._jit.errors import BuildError
+from .._jit.loader import Loader
+from .._jit.spec import CPU, Target
+from .abi import SOURCES
+from .modules import MODULES, VARIANTS
+from .supplier import Supplier, waiting_for_compilers
+
+if TYPE_CHECKING:
+    from .export import Export
 
 # It returns None once it has launched, or else the number of the variant that it lacks.
-Export = Callable[..., int | None]
+Function = Callable[..., int | None]
 
-# By module, function and device index, which is -1 for the CPU. An int is quicker to look up than
-# a device. An export is entered here once its first call has been made.
-ready_exports: dict[tuple[str, str, int], Export] = {}
+# By export and device index, which is -1 for the CPU. An int is quicker to look up than a device.
+# An export is entered here once its first call has been made.
+ready_exports: dict[tuple["Export", int], Function] = {}
 
 
 def target_of(device: torch.device) -> Target:
@@ -38,14 +42,14 @@ class Library:
         self._supplier = Supplier(VARIANTS[module], loader) if has_variants else None
         self.exports: Any = loader.load(MODULES[module])
 
-    def export(self, function: str) -> Export:
-        export, set_threads = getattr(self.exports, function), self.exports.set_threads
+    def function(self, name: str) -> Function:
+        function, set_threads = getattr(self.exports, name), self.exports.set_threads
 
         def on_torchs_threads(*values: Any) -> int | None:
             set_threads(torch.get_num_threads())
-            return export(*values)
+            return function(*values)
 
-        return on_torchs_threads if self._is_cpu else export
+        return on_torchs_threads if self._is_cpu else function
 
     def supply(self, variant: int) -> None:
         assert self._supplier is not None
@@ -68,14 +72,14 @@ def library(module: str, device: torch.device) -> Library:
     return _library_for(module, target_of(device))
 
 
-def first_call(module: str, function: str, beside: torch.Tensor, *values: Any) -> None:
+def first_call(export: "Export", beside: torch.Tensor, *values: Any) -> None:
     """Stand in for an export that is not ready. This is the one call that may wait."""
-    loaded = library(module, beside.device)
-    export = loaded.export(function)
+    loaded = library(export.module, beside.device)
+    function = loaded.function(export.name)
     with waiting_for_compilers():
-        if (missing := export(*values)) is not None:
+        if (missing := function(*values)) is not None:
             loaded.supply(missing)
         loaded.finish_loading()
-        while missing is not None and (missing := export(*values)) is not None:
+        while missing is not None and (missing := function(*values)) is not None:
             loaded.supply(missing)
-    ready_exports[module, function, beside.get_device()] = export
+    ready_exports[export, beside.get_device()] = function

@@ -2,8 +2,8 @@
 
 import torch
 
-from ._checks import MAX_VOCABULARY, expect_vocabulary
-from ._gate import expect_ids, expect_main
+from .._launch.checks import MAX_VOCABULARY, expect_vocabulary
+from .._launch.gate import expect_ids, expect_main
 
 
 class DraftVocabulary:
@@ -34,11 +34,8 @@ class DraftVocabulary:
         self._ids = draft_to_target.to(torch.int32, copy=True)
 
 
-def maps_of(vocabulary: DraftVocabulary | None) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    """Return what the kernels take: each target token's column, and each column's target token."""
-    if vocabulary is None:
-        return None, None
+def vocabulary_fields(vocabulary: DraftVocabulary) -> dict[str, torch.Tensor]:
     if not isinstance(vocabulary, DraftVocabulary):
         name = type(vocabulary).__name__
         raise TypeError(f"draft_vocabulary must be a specdec_jit.DraftVocabulary, got {name}")
-    return vocabulary._places, vocabulary._ids
+    return {"draft_columns": vocabulary._places, "target_ids": vocabulary._ids}

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
+from .._launch import abi
+
+_STATUS, _FINISH = abi.members("Status"), abi.members("Finish")
+
 
 class Status(enum.IntFlag):
     """The flags of `VerifyResult.status`: faults that only the device could see.
@@ -13,27 +17,27 @@ class Status(enum.IntFlag):
     """
 
     OK = 0
-    BAD_TARGET = 1
+    BAD_TARGET = _STATUS["bad_target"]
     """A target row has a NaN, which is an impossible token, or no possible one, and gives id 0."""
-    BAD_DRAFT = 2
+    BAD_DRAFT = _STATUS["bad_draft"]
     """A draft row or list is broken, or gives its own draft no probability. It is ignored."""
-    BAD_TOKEN = 4
+    BAD_TOKEN = _STATUS["bad_token"]
     """A draft id is neither -1 nor in the vocabulary. It counts as -1."""
-    BAD_SETTING = 8
+    BAD_SETTING = _STATUS["bad_setting"]
     """A setting or bias is out of range, or the history is spoiled. The other settings hold."""
-    BAD_LAYOUT = 16
+    BAD_LAYOUT = _STATUS["bad_layout"]
     """`cu_rows` or `slots` points outside its tensors, or at no rows or too many. It emits id 0."""
-    BAD_TREE = 32
+    BAD_TREE = _STATUS["bad_tree"]
     """A node's parent does not precede it, or the root has one. Such a node is never reached."""
 
 
 class Finish(enum.IntEnum):
     """The values of `VerifyResult.finish`."""
 
-    NONE = 0
-    STOP = 1
+    NONE = _FINISH["goes_on"]
+    STOP = _FINISH["stop_token"]
     """The last emitted token is one of `stop_tokens`."""
-    LENGTH = 2
+    LENGTH = _FINISH["out_of_budget"]
     """`max_tokens` tokens were emitted, the last of them no stop token."""
 
 

@@ -8,11 +8,11 @@ from concurrent.futures import Future
 from itertools import islice
 from typing import Any
 
-from ._jit.cache import log
-from ._jit.errors import BuildError
-from ._jit.loader import Loader
-from ._jit.spec import Cubin
-from ._modules import Variants
+from .._jit.cache import log
+from .._jit.errors import BuildError
+from .._jit.loader import Loader
+from .._jit.spec import Cubin
+from .modules import Variants
 
 _may_wait = contextvars.ContextVar("may_wait", default=False)
 _background: list[threading.Thread] = []
