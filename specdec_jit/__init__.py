@@ -16,15 +16,16 @@ from ._ops.tree_shapes import parents_from_choices, parents_from_links, parents_
 from ._ops.tree_utils import Compaction, compaction, extract_draft_tokens, tree_mask, tree_positions
 from ._ops.verify import verify_chain, verify_tree
 from ._types.logprobs import Logprobs
+from ._types.probs import DenseProbs, SparseProbs
 from ._types.result import Finish, Status, VerifyResult
 from ._types.sampling import Sampling
-from ._types.sparse import SparseProbs
 from ._types.vocabulary import DraftVocabulary
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "BuildError",
     "Compaction",
+    "DenseProbs",
     "DraftVocabulary",
     "Finish",
     "Logprobs",

@@ -1,22 +1,26 @@
-"""Verification and sampling under tensor parallelism, without gathering the logits.
+"""Verification, sampling and drafting on logits that are sharded by tensor parallelism.
 
 Every rank of the group makes the same call, with its own slice of the vocabulary and otherwise
 equal arguments. Each gets the whole result, with the tokens of the unsharded call.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ._launch.gate import expect_tensor
+from ._ops import propose as proposing
 from ._ops import sample as unsharded
 from ._ops import verify
+from ._ops.seeds import draw_seed, is_greedy
 from ._sharded.batch import Batch, options_of
 from ._sharded.shard import Shard
 from ._types.result import VerifyResult
+from ._types.sampling import Ints, Sampling, settings_of
 
-__all__ = ["sample", "verify_chain", "verify_tree"]
+__all__ = ["propose", "sample", "verify_chain", "verify_tree"]
 
 
 def verify_chain(
@@ -32,13 +36,14 @@ def verify_chain(
 
     Args:
         local_logits: [B, K+1, width], or [rows, width] with `cu_rows`. Rank r holds the tokens from
-            `r * width` on. It may instead be a `DTensor` that is sharded on its last dimension.
-        draft_logits: whole rows, or a `DTensor`, or this rank's slice if they are as wide as
-            `local_logits` and there is no `draft_vocabulary`. The same goes for a dense
+            `r * width` on, and the last slices may be short, as `torch.chunk` makes them. It may
+            instead be a `DTensor` that is sharded on its last dimension.
+        draft_logits: whole rows, or a `DTensor`, or this rank's slice if they are about as wide
+            as `local_logits` and there is no `draft_vocabulary`. The same goes for a tensor of
             `draft_probs`.
         group: the ranks that share the vocabulary; by default the world, or those of the `DTensor`.
         vocabulary_size: leaves out the columns from this id on, which only pad the last shards.
-            With it, those shards may also be short, as `torch.chunk` makes them.
+            If the number of ranks divides it, their hosts need not compare their widths.
         options: the other keywords of the unsharded call. Ids and `token_bitmask` are always those
             of the whole vocabulary.
 
@@ -86,3 +91,30 @@ def sample(
     no_drafts = shard.rows.new_empty(len(shard.rows), 0, dtype=torch.int32)
     settings.pop("max_tokens", None)
     return Batch(shard, {"draft_tokens": no_drafts}, settings, rest).verify().tokens[:, 0]
+
+
+def propose(
+    local_logits: torch.Tensor,
+    node: Ints,
+    *,
+    sampling: Sampling,
+    group: "dist.ProcessGroup | None" = None,
+    vocabulary_size: int | None = None,
+    generator: torch.Generator | None = None,
+    **options: Any,
+) -> tuple[torch.Tensor, Any]:
+    """`specdec_jit.propose` from [B, width] or [B, M, width], in at most two all-gathers.
+
+    Every rank gets the same drafts and the whole q. The further arguments are those of
+    `verify_chain` above, for the drafter's vocabulary.
+    """
+    shard = Shard("local_logits", local_logits, group, vocabulary_size)
+    settings = settings_of(sampling)
+    if sampling is not None and settings.get("seed") is None and not is_greedy(settings):
+        # Every rank draws a seed, so that equal generators stay equal, and all use the first.
+        own = shard.rows.new_zeros(1, dtype=torch.int64) + draw_seed(generator, shard.rows)
+        seed, generator = shard.gather(own)[0, 0], None
+        sampling = replace(sampling, seed=seed, offset=settings.get("offset", 0))
+    return proposing.propose(
+        shard.whole_rows(), node, sampling=sampling, generator=generator, **options
+    )

@@ -38,11 +38,14 @@ struct Verification {
       in,
       "ranks"};  // with these, siblings may repeat, and the longest path of the lowest rank wins
   Own drafting{in, "drafting"};
+  Own has_marks{in, "has_marks"};  // the drafts have been through `restore_drafts`
   Sampling sampling{in};
   Read draft_logits{in, "draft_logits"};
   Read draft_probs{in, "draft_probs"};
   Read draft_ids{in, "draft_probs.ids"};
   Read draft_temperature{in, "draft_temperature"};
+  Written drawn{in,
+                "draft_probs.drawn"};  // by `restore_drafts`, and here only checked for overlaps
   Vocabulary vocabulary{in};
   Own rule{in, "rule"};
   Constant typical_threshold{in, "typical_threshold"};
@@ -99,6 +102,7 @@ struct draw_children {
   Values& in;
   Read draft_logits{in, "draft_logits"};
   Read nodes{in, "nodes"};
+  Read slots{in, "slots"};
   Own count{in, "count"};
   Own drafting{in, "drafting"};
   Settings settings{in};
@@ -124,6 +128,38 @@ struct propose {
   Made out_drafts{in, "out_drafts"};
   Written out_ids{in, "out.ids"};
   Written out_probs{in, "out.probs"};
+  Written out_drawn{in, "out.drawn"};
+};
+
+// ops/drawn
+
+struct keep_rows {
+  Values& in;
+  Read draft_logits{in, "draft_logits"};  // [B, M, V]
+  Read nodes{in, "node"};
+  Read slots{in, "slots"};
+  Read temperature{in, "temperature"};
+  Own drafting{in, "drafting"};
+  Own is_store{in, "is_store"};
+  Made drafts{in, "drafts"};  // [B, M, children], which are read too
+  Written out_log_weights{in, "out.log_weights"};
+  Written out_drawn{in, "out.drawn"};
+};
+
+struct restore_drafts {
+  Values& in;
+  Read target_logits{in, "target_logits"};
+  Read cu_rows{in, "cu_rows"};
+  Read slots{in, "slots"};
+  Own is_tree{in, "is_tree"};
+  Read draft_tokens{in, "draft_tokens"};
+  Read tokens{in, "tokens"};
+  Read parents{in, "parents"};
+  Own drafting{in, "drafting"};
+  Read draft_ids{in, "draft_probs.ids"};  // This or the next gives the shape of q.
+  Read log_weights{in, "draft_probs.log_weights"};
+  Written drawn{in, "draft_probs.drawn"};
+  Made marked{in, "marked"};  // like the drafts
 };
 
 // ops/softmax

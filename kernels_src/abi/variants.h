@@ -20,6 +20,7 @@ enum Feature {
   kLogprobs = 512,       // it describes the emitted tokens' rows instead of verifying
   kSparseDrafts = 1024,  // sampled drafts whose q is a list
   kProposes = 2048,      // see ops/propose
+  kMarks = 4096,         // drafts that may have been dropped, as rules/drawn.h describes
 };
 
 // The rows that a variant's tiles can read.
@@ -35,7 +36,7 @@ enum class Packing : int {
 // A variant's number is its features times this, plus its packing. 0 asks for the general one.
 constexpr int kPackings = 8;
 
-// A verification takes the first set in these four lists that can serve it, or else `kAnything`.
+// A verification takes the first set in these five lists that can serve it, or else `kAnything`.
 constexpr int kExactChains[] = {
     kChains | kFixedDrafts,
     kChains | kFixedDrafts | kUsesFilters,
@@ -69,9 +70,17 @@ constexpr int kRareCalls[] = {
     kUsesFilters | kEveryRule | kTrees | kSparseDrafts,
 };
 
+constexpr int kMarkedCalls[] = {
+    kMarks | kSparseDrafts | kUsesFilters | kChains,
+    kMarks | kSparseDrafts | kUsesFilters | kChains | kBlockRule,
+    kMarks | kSparseDrafts | kUsesFilters | kChains | kUsesEdits,
+    kMarks | kSparseDrafts | kUsesFilters | kChains | kUsesEdits | kBlockRule,
+    kMarks | kSparseDrafts | kUsesFilters | kTrees | kEveryRule,
+};
+
 constexpr int kEveryOption = kUsesFilters | kEveryRule | kUsesEdits;
 constexpr int kAnyChain = kChains | kFixedDrafts | kSampledDrafts | kSparseDrafts | kEveryOption;
-constexpr int kAnything = kAnyChain | kTrees;
+constexpr int kAnything = kAnyChain | kTrees | kMarks;
 
 // The second launch of a call with a `Logprobs`. Its entropy is that of the typical rule.
 constexpr int kDescription = kLogprobs | kChains | kTrees | kFixedDrafts | kEveryOption;

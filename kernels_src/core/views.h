@@ -104,8 +104,12 @@ struct ListOutput {
   char* data;
   int64_t stride, step, entry_step;
 
+  SPECDEC_INLINE T* at(int64_t request, int column, int entry) const {
+    return reinterpret_cast<T*>(data + request * stride + column * step + entry * entry_step);
+  }
+
   SPECDEC_INLINE void put(int64_t request, int column, int entry, T value) const {
-    *reinterpret_cast<T*>(data + request * stride + column * step + entry * entry_step) = value;
+    *at(request, column, entry) = value;
   }
 };
 

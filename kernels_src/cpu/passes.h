@@ -14,7 +14,7 @@ class Passes {
   using Lanes = OneLane;
   static constexpr bool kTakesQ = true, kTakesFixed = true, kTakesTrees = true, kTakesChains = true,
                         kFilters = true, kEdits = true, kAnyRule = true, kMapsVocabulary = true,
-                        kTakesLists = true, kTakesNotes = false;
+                        kTakesLists = true, kTakesMarks = true, kTakesNotes = false;
   static constexpr Rule kRule = Rule::kToken;
 
   Edits& edits() { return edits_; }

@@ -208,8 +208,7 @@ class Distributions {
   SPECDEC_INLINE void read_list(int node) {
     const int64_t slot = request_.span.slot;
     passes_.draft_list().template read<Lanes>(node, batch_.list_at(slot, node),
-                                              batch_.listed_probs.at(slot, node),
-                                              batch_.target.first.size);
+                                              batch_.listed_probs.at(slot, node));
   }
 
   SPECDEC_INLINE DraftList::Entry entry_of(int child) const {

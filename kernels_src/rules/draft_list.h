@@ -22,9 +22,9 @@ class DraftList {
   SPECDEC_INLINE bool is_of(int node) const { return state_.node == node; }
 
   // A bad list is read as an empty one. It is bad if it has no probability, a probability that is
-  // negative or not finite, an id that is neither -1 nor in the row, or some id twice.
+  // negative or not finite, an id that is neither -1 nor in any vocabulary, or some id twice.
   template <class Lanes>
-  SPECDEC_INLINE void read(int node, const TokenLists& ids, const Row& probs, int size) {
+  SPECDEC_INLINE void read(int node, const TokenLists& ids, const Row& probs) {
     struct Stored {
       Number id;
       uint32_t bits;
@@ -41,7 +41,7 @@ class DraftList {
         [&](int i, const Stored& stored) {
           const int64_t id = stored.id.integer();
           const float q = probs.decode(stored.bits);
-          const bool is_good = (uint64_t(id) < uint64_t(size)) & (q >= 0.f) & (q < INFINITY);
+          const bool is_good = (uint64_t(id) < kMaxVocabulary) & (q >= 0.f) & (q < INFINITY);
           is_bad |= !is_good & (id != kNone);
           entries_[i].token = is_good ? int(id) : kNone, entries_[i].q = is_good ? q : 0.f;
           earlier_[i] = is_good ? Lanes::exchange(last_in_[uint32_t(id) % kBuckets], i) : kNone;

@@ -54,8 +54,8 @@ class Edits {
   Edits() = default;
 
   // `size` is the vocabulary's. A bad entry in the slot's tables makes `values` invalid, and the
-  // other entries hold. The caller has asked whether the history is spoiled,
-  // so that a GPU waits for that and for the values at once.
+  // other entries still apply. The caller loads `is_spoiled`, so that on a GPU that load overlaps
+  // with those of the values.
   template <class Lanes>
   SPECDEC_INLINE static Edits read(const EditTables& tables, int64_t slot, Convention convention,
                                    int size, const Node* nodes, bool is_chain, bool is_spoiled,
@@ -144,7 +144,8 @@ class Edits {
 
   template <class Lanes, class Logits, class EachSeen>
   SPECDEC_INLINE void penalise(int node, int tile, Logits logits, EachSeen each_seen) const {
-    // Of the nodes on the path that hold one of the tile's tokens, the deepest stands for all.
+    // If several nodes on the path hold the same token, the deepest applies the edit for all of
+    // them.
     const auto next_draft = [&](int after) {
       return Lanes::first(after + 1, node + 1, [&](int n) {
         const int token = nodes_[n].token;
@@ -201,7 +202,8 @@ class Edits {
 
   SPECDEC_INLINE float bias(int i) const { return biases_.at(0, i).load().real(); }
 
-  // A ban outweighs a +inf, and a bias that is a NaN bans its token. A logit that is one stays so.
+  // A ban outweighs a logit of +inf, and a bias that is a NaN bans its token. A logit that is a NaN
+  // stays one.
   SPECDEC_INLINE void add_bias(int i, float& logit) const {
     const float sum = logit + bias(i);
     logit = (sum == sum) | (logit != logit) ? sum : -INFINITY;

@@ -36,6 +36,9 @@ struct Batch {
   SPECDEC_ANYWHERE bool has_lists() const { return listed_ids.entries.data; }
   SPECDEC_ANYWHERE bool has_q() const { return draft.first.data || has_lists(); }
 
+  // That of the target's or of q's. A list's ids may lie beyond both.
+  SPECDEC_ANYWHERE int longest_row() const { return has_lists() ? target.first.size : token_limit; }
+
   SPECDEC_INLINE TokenLists list_at(int64_t slot, int node) const {
     return {listed_ids.at(slot, node), listed_probs.first.size};
   }

@@ -25,12 +25,13 @@ def chain(batch: int, mode: Mode) -> h.Case:
     def make() -> tuple[Chains, Chains, specdec_jit.SparseProbs]:
         made = chains.make(shape, dataclasses.replace(mode, sampled=True), chains.DRAFTERS["good"])
         sampling = specdec_jit.Sampling(**pipelines.settings(made))
-        tokens, q = specdec_jit.propose(made.draft, sampling=sampling)
+        tokens, q = specdec_jit.propose(made.draft, 0, sampling=sampling)
         fixed = dataclasses.replace(made, draft=None, tokens=made.draft.argmax(-1).int())
         return fixed, dataclasses.replace(fixed, tokens=tokens), q
 
     runners: dict[str, h.Runner] = {
-        "ours": lambda own: pipelines.ours(own[1], draft_probs=own[2]),
+        "ours": lambda own: pipelines.ours(own[1], draft_probs=own[2]._replace(drawn=None)),
+        "ours checked": lambda own: pipelines.ours(own[1], draft_probs=own[2]),
         "ours fixed": lambda own: pipelines.ours(own[0]),
     }
     inputs = h.rotation(make, (DRAFTS + 1) * shape.level_bytes)
@@ -44,8 +45,8 @@ def tree(batch: int, rule: str) -> h.Case:
     def make() -> tuple[trees.Trees, trees.Trees, specdec_jit.SparseProbs]:
         made = trees.make(batch, sampled=True)
         children, q = specdec_jit.propose(
-            made.draft,
-            sampling=specdec_jit.Sampling(h.TEMPERATURE, seed=made.seed),
+            *(made.draft, 0),
+            sampling=specdec_jit.Sampling(h.TEMPERATURE, seed=made.seed, offset=0),
             children=trees.WIDTH,
             drafting="without_replacement",
         )
@@ -56,7 +57,8 @@ def tree(batch: int, rule: str) -> h.Case:
         return top, drawn, q
 
     runners: dict[str, h.Runner] = {
-        "ours": lambda own: sparse.ours(own[1], draft_probs=own[2]),
+        "ours": lambda own: sparse.ours(own[1], draft_probs=own[2]._replace(drawn=None)),
+        "ours checked": lambda own: sparse.ours(own[1], draft_probs=own[2]),
         "ours fixed": lambda own: fixed.ours(own[0]),
     }
     return h.Case(h.rotation(make, 4 * batch * trees.V * 2), runners, None, h.tokens_per_step)
@@ -74,7 +76,7 @@ def drawing(batch: int, mode: Mode, keep: int = 64) -> h.Case:
         return "mean", torch.cat(results).float().mean().item()
 
     runners: dict[str, h.Runner] = {
-        "ours": lambda c: call(specdec_jit.propose, c, keep=keep)[0],
+        "ours": lambda c: call(specdec_jit.propose, c, node=0, keep=keep)[0],
         "ours sample": partial(call, specdec_jit.sample),
     }
     inputs = h.rotation(

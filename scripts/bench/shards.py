@@ -53,6 +53,7 @@ def _measure(batch: int, mode: str) -> tuple[tuple[float, list[int]], ...]:
     """Return the microseconds and the bytes of each collective, for us and for an all-gather."""
     shape, own = Shape(batch, DRAFTS, VOCABULARY), chains.MODES[mode]
     settings: Any = {"temperature": own.temperature, "top_k": own.top_k, "top_p": own.top_p}
+    settings["offset"] = 0
     inputs = chains.inputs_for(shape, own, chains.DRAFTERS["good"])
     sliced = [x.target.unflatten(2, (RANKS, -1)).movedim(2, 0).contiguous() for x in inputs]
     shares = [slices[:, : -(-batch // RANKS)].contiguous() for slices in sliced]
@@ -61,7 +62,9 @@ def _measure(batch: int, mode: str) -> tuple[tuple[float, list[int]], ...]:
     def ours(x: Chains, slices: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
         arriving[:], sent[:] = [share], []
         verify = specdec_jit.distributed.verify_chain
-        return verify(slices[0], x.tokens, seed=x.seed, **settings).num_accepted
+        return verify(
+            slices[0], x.tokens, vocabulary_size=VOCABULARY, seed=x.seed, **settings
+        ).num_accepted
 
     def gathered(x: Chains, slices: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
         whole = slices.movedim(0, 2).flatten(2)

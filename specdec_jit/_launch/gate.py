@@ -51,14 +51,14 @@ def plain(value: Any, is_written: bool) -> Any:
         if value.is_neg():
             return "a negated view, which cannot be written" if is_written else value.resolve_neg()
         return value
-    return plain_object(value)
+    return plain_object(number(value))
 
 
 def plain_object(value: Any) -> Any:
     """`plain` for what is no torch tensor. Other libraries' arrays pass through DLPack."""
-    value = number(value)
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         return "an int of more than 64 bits"
+    value = number(value)
     if value is None or isinstance(value, (int, float, torch.SymInt, torch.SymFloat, Flaw)):
         return value
     if hasattr(value, "__dlpack__"):

@@ -15,7 +15,8 @@ MATCHED_TREES, PROPOSAL = abi.constant("kMatchedTrees"), abi.constant("kProposal
 _DESCRIPTION, _ANYTHING = abi.constant("kDescription"), abi.constant("kAnything")
 _EDITED_PROPOSAL, _CHILDREN = abi.constant("kEditedProposal"), FEATURES["children"]
 SERVING = (*EXACT_CHAINS, *EDITED_CHAINS, _DESCRIPTION)
-_ALL_VERIFYING = (*SERVING, *MATCHED_TREES, *abi.constant("kRareCalls"), _ANYTHING)
+_OTHERS = *MATCHED_TREES, *abi.constant("kRareCalls"), *abi.constant("kMarkedCalls")
+_ALL_VERIFYING = (*SERVING, *_OTHERS, _ANYTHING)
 
 
 @dataclass(frozen=True)
@@ -65,6 +66,7 @@ MODULES = {
         _module("verify", "ops/verify"),
         _module("draft", "ops/draft", backends="ops/verify"),
         _module("propose", "ops/propose"),
+        _module("drawn", "ops/drawn"),
         _module("from_probs", "ops/from_probs"),
         _module("tree_utils", "ops/tree_utils"),
         _module("history", "ops/history"),

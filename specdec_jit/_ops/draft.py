@@ -9,7 +9,8 @@ from .._types.sampling import Floats, Ints, settings_of
 from .seeds import complete_seed
 from .verify import FIXED, drafting_code
 
-_DRAW = Export("draft", "draw_children")
+DRAW = Export("draft", "draw_children")
+_REQUIRED = "required"
 
 
 def draw_children(
@@ -17,8 +18,8 @@ def draw_children(
     nodes: torch.Tensor,
     count: int,
     *,
-    drafting: str | None = None,
-    temperature: Floats = 1.0,
+    drafting: str | None = _REQUIRED,
+    temperature: Floats | None = None,
     seed: Ints | None = None,
     offset: Ints | None = None,
     generator: torch.Generator | None = None,
@@ -34,8 +35,10 @@ def draw_children(
         draft_logits: [B, M, V]. Each row is read once per child.
         nodes: [M] or [B, M]: the number of each row's node in its tree, distinct within a step.
         count: from 1 to 1023. A node may use just its first few children, unless they are "mixed".
-        drafting: None for the top tokens, best first, or as in `verify_tree`.
-        temperature: the verification's `draft_temperature`. 0 gives the top tokens.
+        drafting: as in `verify_tree`. None gives the top tokens, best first, which are fixed drafts
+            and are verified without a q.
+        temperature: the verification's `draft_temperature`, which drawing needs. 0 gives the top
+            tokens.
 
     Returns:
         int32 [B, M, count]. A child is -1 if no possible token is left for it, or if its row,
@@ -52,11 +55,21 @@ def draw_children(
     expect_rows("draft_logits", batch * rows)
     if type(count) not in (int, torch.SymInt) or not 1 <= count < MAX_NODES:
         raise ValueError(f"count must be an int from 1 to {MAX_NODES - 1}, got {count!r}")
+    if isinstance(drafting, str) and drafting == _REQUIRED:
+        raise ValueError(
+            'drafting is required: "with_replacement", "without_replacement" or "mixed" for draws,'
+            " or None for the top tokens, which are then verified without draft_logits"
+        )
     code = FIXED if drafting is None else drafting_code(drafting)
-    fields = settings_of(None, temperature, seed=seed, offset=offset)
-    if drafting is not None or seed is not None:
+    if drafting is not None and temperature is None:
+        raise ValueError(
+            "temperature is needed for drafting. Pass the one that the verification applies to"
+            " draft_logits: its draft_temperature, or else its temperature."
+        )
+    fields = settings_of(None, seed=seed, offset=offset) | {"temperature": temperature}
+    if drafting is not None:
         complete_seed(fields, generator, draft_logits)
     out = draft_logits.new_empty((batch * rows, count), dtype=torch.int32)
     fields |= {"draft_logits": draft_logits, "nodes": nodes, "count": count, "drafting": code}
-    _DRAW.launch(fields | {"out": out}, enable_pdl, writes_ours=True)
+    DRAW.launch(fields | {"out": out}, enable_pdl, writes_ours=True)
     return out.view(batch, rows, count)

@@ -24,6 +24,12 @@ def complete_seed(
             settings["seed"] = draw_seed(generator, beside)
     elif generator is not None:
         raise ValueError("seed and generator exclude each other")
+    elif settings.get("offset") is None and not is_greedy(settings):
+        raise ValueError(
+            "offset is needed for seed. Pass the position of the first token to be emitted, and "
+            "advance it at each step: steps with equal offsets repeat their random numbers, which "
+            "biases the text. A single call may pass offset=0."
+        )
 
 
 def is_greedy(settings: Fields) -> bool:

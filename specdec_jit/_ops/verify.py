@@ -1,12 +1,15 @@
 """Verification of speculative drafts."""
 
+from typing import Any
+
 import torch
 
 from .._launch import abi
-from .._launch.checks import choice, expect_drafts, flag
+from .._launch.checks import choice, expect_drafts, scalar
 from .._launch.export import Export, Fields
-from .._launch.gate import expect_main
+from .._launch.gate import expect_logits, expect_main
 from .._types.logprobs import KINDS, Logprobs, new_fields, new_notes
+from .._types.probs import DenseProbs, Probs, SparseProbs
 from .._types.result import VerifyResult
 from .._types.sampling import (
     UNSET_INT,
@@ -18,8 +21,8 @@ from .._types.sampling import (
     UnsetFloat,
     settings_of,
 )
-from .._types.sparse import SparseProbs
 from .._types.vocabulary import DraftVocabulary, vocabulary_fields
+from .drawn import restored_drafts
 from .seeds import complete_seed
 
 RULES = {name: code for name, code in abi.members("Rule").items() if name != "longest"}
@@ -36,7 +39,7 @@ def verify_chain(
     draft_tokens: torch.Tensor,
     draft_logits: torch.Tensor | None = None,
     *,
-    draft_probs: torch.Tensor | SparseProbs | None = None,
+    draft_probs: torch.Tensor | Probs | None = None,
     draft_temperature: Floats | None = None,
     draft_vocabulary: DraftVocabulary | None = None,
     cu_rows: torch.Tensor | None = None,
@@ -70,8 +73,8 @@ def verify_chain(
         draft_tokens: [B, K], int32 or int64. A -1 ends that request's chain.
         draft_logits: [B, K, V]: what the drafts were sampled from, before the temperature. If its
             V is not the target's, the ids that one of them lacks have probability 0 there.
-        draft_probs: instead, the `SparseProbs` [B, K, M] that `propose` gave, or whole rows of
-            probabilities. Each row is divided by its sum.
+        draft_probs: instead, the q that `propose` gave, or your own `SparseProbs` [B, K, M] or
+            rows of probabilities. Each list or row is divided by its sum.
         draft_temperature: for `draft_logits`; by default `temperature`. 0 means fixed drafts.
         draft_vocabulary: for draft rows that number their tokens differently.
         cu_rows: [B+1]. Request b owns packed rows `cu_rows[b]` up to `cu_rows[b+1]`, one for
@@ -119,7 +122,7 @@ def verify_tree(
     parents: torch.Tensor,
     draft_logits: torch.Tensor | None = None,
     *,
-    draft_probs: torch.Tensor | SparseProbs | None = None,
+    draft_probs: torch.Tensor | Probs | None = None,
     draft_temperature: Floats | None = None,
     draft_vocabulary: DraftVocabulary | None = None,
     drafting: str | None = None,
@@ -156,8 +159,8 @@ def verify_tree(
         draft_logits: [B, N, V]. Row n is what the children of node n were drawn from.
         drafting: how they were drawn, required with `draft_logits` or `draft_probs`:
             "with_replacement", "without_replacement", or "mixed", where all siblings but the
-            first are fixed, and the first is drawn from the other tokens. A tree that was pruned
-            or reordered after sampling is none of these: leave its draft rows out.
+            first are fixed, and the first is drawn from the other tokens. With the q of `propose`,
+            nodes may be pruned by setting their tokens to -1.
 
     Returns:
         The result, whose `nodes` holds the accepted path.
@@ -195,7 +198,7 @@ def run_verification(
     fields: Fields,
     *,
     draft_logits: torch.Tensor | None = None,
-    draft_probs: torch.Tensor | SparseProbs | None = None,
+    draft_probs: torch.Tensor | Probs | None = None,
     draft_temperature: Floats | None = None,
     draft_vocabulary: DraftVocabulary | None = None,
     cu_rows: torch.Tensor | None = None,
@@ -231,14 +234,14 @@ def run_verification(
     if draft_logits is not None or draft_probs is not None:
         if rule == "typical":
             raise ValueError('rule="typical" takes neither draft_logits nor draft_probs')
-        fields |= _q_fields(draft_logits, draft_probs)
+        fields |= _q_fields(draft_logits, draft_probs, draft_temperature, draft_vocabulary)
     if draft_temperature is not None:
         fields["draft_temperature"] = draft_temperature
     if draft_vocabulary is not None:
         fields |= vocabulary_fields(draft_vocabulary)
 
     if type(logprobs) is not bool and not isinstance(logprobs, Logprobs):
-        logprobs = flag("logprobs", logprobs)
+        logprobs = _as_flag(logprobs)
     is_ours = out is None
     if out is None:
         out = _new_result(logits, fields, logprobs)
@@ -246,15 +249,43 @@ def run_verification(
         raise TypeError(f"out must be a VerifyResult, got {type(out).__name__}")
     _add_outputs(fields, out, logprobs)
     complete_seed(fields, generator, logits)
+    if isinstance(draft_probs, (SparseProbs, DenseProbs)) and draft_probs.drawn is not None:
+        fields["drawn"] = draft_probs.drawn
+        fields |= restored_drafts(
+            expect_main("target_logits", logits), fields, draft_probs, enable_pdl
+        )
     export.launch(fields, enable_pdl, writes_ours=is_ours)
     return out
+
+
+def _as_flag(logprobs: Any) -> bool:
+    value = scalar("logprobs", logprobs)
+    if value is not None and not (isinstance(value, (int, float)) and value in (0, 1)):
+        raise TypeError(
+            f"logprobs must be a bool or a Logprobs, got {value!r}. For that many of the likeliest"
+            f" tokens, pass Logprobs(top={value!r})."
+        )
+    return bool(value)
 
 
 def _plain_float(value: float) -> float:
     return float(value) if type(value) is UnsetFloat else value
 
 
-def _q_fields(logits: torch.Tensor | None, probs: torch.Tensor | SparseProbs | None) -> Fields:
+def _q_fields(
+    logits: torch.Tensor | None,
+    probs: torch.Tensor | Probs | None,
+    temperature: Floats | None,
+    vocabulary: DraftVocabulary | None,
+) -> Fields:
+    if isinstance(probs, DenseProbs):
+        if not (logits is temperature is vocabulary is None):
+            raise ValueError(
+                "a DenseProbs as draft_probs excludes draft_logits, draft_temperature and"
+                " draft_vocabulary, since propose has applied those"
+            )
+        rows = expect_logits("draft_probs.log_weights", probs.log_weights)
+        return {"draft_logits": rows, "draft_temperature": 1.0}
     if not isinstance(probs, SparseProbs):
         return {"draft_logits": logits, "draft_probs": probs}
     if probs.ids is None or probs.probs is None:

@@ -11,11 +11,12 @@ import torch
 from .._launch import abi
 from .._launch.export import Export, Fields
 from .._launch.gate import expect_tensor, number
+from .._ops.drawn import restored_drafts
 from .._ops.seeds import complete_seed, is_greedy
 from .._ops.verify import VERIFY, run_verification
+from .._types.probs import DenseProbs, SparseProbs
 from .._types.result import VerifyResult
 from .._types.sampling import PENALTIES, settings_of
-from .._types.sparse import SparseProbs
 from .shard import Shard, is_dtensor
 
 _GREEDY, _RAGGED = Export("shards", "verify_greedy"), Export("shards", "ragged_shares")
@@ -52,13 +53,19 @@ class Batch:
         self._shard, self._drafts, self._settings = shard, drafts, settings
         # Every rank draws, so that equal generators stay equal.
         complete_seed(settings, options.pop("generator", None), shard.rows)
-        self._q_shards = {
-            name: Shard(name, q, shard.group, None if is_dtensor(q) else shard.size)
-            for name in ("draft_logits", "draft_probs")
-            if self._is_sharded(q := options.get(name), options)
-        }
+        settings.setdefault("offset", 0)  # for a seed that was drawn
+        self._q_shards: dict[str, Shard] = {}
+        for name in ("draft_logits", "draft_probs"):
+            q = options.get(name)
+            may_be_slices = is_dtensor(q) or options.get("draft_vocabulary") is None
+            if may_be_slices and (slices := shard.slices_of_q(name, q)):
+                self._q_shards[name] = slices
         stand_ins = {name: q.stand_in() for name, q in self._q_shards.items()}
         self._options: dict[str, Any] = options | stand_ins
+        # Each rank has a copy of q, so each has to compare the drafts of the whole batch with it.
+        self._q_with_drafts = None
+        if isinstance(q, (SparseProbs, DenseProbs)) and q.drawn is not None:
+            self._q_with_drafts, self._options["draft_probs"] = q, q._replace(drawn=None)
         self._out = self._options["out"] = self._run_whole(VERIFY, only_checks=True)
 
         self._requests, self._nodes = self._out.tokens.shape
@@ -75,14 +82,11 @@ class Batch:
             scratch = bests.new_empty(self._requests, self._nodes, _NODE_BYTES, dtype=torch.uint8)
             width = self._shard.width
             return self._run_whole(_GREEDY, bests=bests, scratch=scratch, shard_width=width)
+        if (q := self._q_with_drafts) is not None:
+            layout = {name: self._options.get(name) for name in ("cu_rows", "slots")}
+            self._drafts |= restored_drafts(self._shard.stand_in(), self._drafts | layout, q)
         self._verify_in_shares()
         return self._out
-
-    def _is_sharded(self, q: Any, options: dict[str, Any]) -> bool:
-        if not isinstance(q, torch.Tensor) or is_dtensor(q):
-            return is_dtensor(q)
-        is_as_wide = q.shape[-1:] == self._shard.rows.shape[-1:]
-        return is_as_wide and options.get("draft_vocabulary") is None
 
     def _needs_only_best_tokens(self) -> bool:
         def is_off(value: Any, off: Any) -> bool:
@@ -137,8 +141,8 @@ class Batch:
 
     def _of_own(self, name: str, value: Any) -> Any:
         """This rank's part of what has an entry for each request. The rest serves all requests."""
-        if isinstance(value, SparseProbs):
-            return SparseProbs(*(self._of_own(name, lists) for lists in value))
+        if isinstance(value, (SparseProbs, DenseProbs)):
+            return type(value)(*(self._of_own(name, lists) for lists in value))
         if not hasattr(value, "shape") or len(value.shape) <= (name in _LISTS):
             return value
         return expect_tensor(name, value)[self._own] if torch.is_tensor(value) else value[self._own]

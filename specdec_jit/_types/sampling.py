@@ -11,7 +11,7 @@ from .._launch.checks import choice
 from .._launch.export import VETTED, Fields
 from .._launch.gate import are_plain, number
 from .._launch.tracing import is_traced
-from .history import history_fields
+from .history import HistoryTable, history_fields
 
 if TYPE_CHECKING:
     from .._ops.history import TokenHistory
@@ -22,6 +22,7 @@ Floats = float | torch.Tensor
 CONVENTIONS = abi.members("Convention")
 PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}  # off
 
+_NO_ARRAYS = int, float, str, torch.Tensor, type(None), HistoryTable
 _address_of = torch.Tensor.data_ptr
 
 
@@ -52,8 +53,8 @@ class Sampling:
         min_p: keep a token if it is at least this many times as likely as the likeliest.
         seed: as a tensor, makes each request's result depend on its own inputs alone. An int is
             mixed with the row number. None draws one from the call's `generator`.
-        offset: the position of the first token to be emitted; by default 0. With a `seed`, it
-            must grow from step to step, or the steps repeat each other's random numbers.
+        offset: the position of the first token to be emitted, which a `seed` needs. Advance it
+            at each step, so that the step gets new random numbers.
         stop_tokens: [S] or [B, S], padded with -1. Nothing is emitted after one of these.
         max_tokens: how many tokens the request may still emit. `sample` always draws one token,
             and ignores this. It uses `stop_tokens` only for `min_tokens`.
@@ -115,7 +116,7 @@ class _Prepared:
         self.vetted_addresses: list[int] | None = None
         values = [getattr(sampling, name) for name in abi.SETTINGS]
         # A numpy array with no dimensions has become a number, but may still change in place.
-        self.has_arrays = any([hasattr(v, "ndim") and not torch.is_tensor(v) for v in values])
+        self.has_arrays = any([not isinstance(v, _NO_ARRAYS) for v in values])
 
     def current(self, sampling: Sampling) -> Fields:
         if self.has_arrays:

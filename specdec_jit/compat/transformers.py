@@ -22,19 +22,11 @@ CUSTOM_GENERATE = str(Path(__file__).with_name("_generate"))
 """A folder for `custom_generate=`, which makes `model.generate` or a pipeline call `generate`."""
 
 
-class _Adaptive(int):
-    """The default of `drafts`, which can be told from the same number given by the caller."""
-
-
-_ADAPTIVE = _Adaptive(4)
-
-
 def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     """Use in place of `model.generate(*args, **kwargs)`.
 
     The drafts come from `assistant_model`, or from the text itself with `prompt_lookup_num_tokens`.
-    It also takes the further arguments of `speculate`. A chain's length adapts unless `drafts` is
-    given, and `keep` is 64, both with a `seed` too.
+    It also takes the further arguments of `speculate`.
 
     Raises:
         ValueError: for a model or an option that is not supported, naming it.
@@ -79,7 +71,7 @@ def speculate(
     stopping_criteria: Any,
     generation_config: Any,
     draft_model: Any = None,
-    drafts: int | Sequence[int] = _ADAPTIVE,
+    drafts: int | Sequence[int] | None = None,
     drafting: str | None = "without_replacement",
     rule: str = "block",
     seed: Ints | None = None,
@@ -99,8 +91,6 @@ def speculate(
         drafting: as in `draw_children`. None drafts the top tokens, as does `rule="typical"`.
         rule: as in `verify_chain`.
         seed: an int, or a tensor with one for each text. By default torch's generator gives one.
-            So that a seed samples the same text in every release, it changes two defaults: `drafts`
-            is 4, and `keep` is 0.
         on_step: called after each pass of `model`.
         keep: as in `propose`, by default 64, or 0 to draw from whole rows at the temperature alone.
         prompt_lookup_num_tokens: draft up to this many tokens from the text itself instead.
@@ -113,13 +103,9 @@ def speculate(
         RuntimeError: if the model's logits hold a NaN or allow no token.
     """
     withheld = _arguments_of_generate()
-    is_pinned = seed is not None and bool(generation_config.do_sample)
     options = Options(
         withheld.get("assistant_model") if draft_model is None else draft_model,
-        None if drafts is _ADAPTIVE and not is_pinned else drafts,
-        *(drafting, rule, seed, on_step),
-        0 if keep is None and is_pinned else keep,
-        prompt_lookup_num_tokens,
+        *(drafts, drafting, rule, seed, on_step, keep, prompt_lookup_num_tokens),
         withheld.get("streamer"),
     )
     with _ending(options.streamer):

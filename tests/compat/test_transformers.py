@@ -160,7 +160,7 @@ def test_seeds(device):
     # With fixed drafts, speculation does not change a sampled text.
     texts = [sampled(seed=1, drafting=None, drafts=drafts) for drafts in (0, 3, (5, 4, 2))]
     assert texts[0] == texts[1] == texts[2] != sampled(seed=2, drafting=None)
-    assert sampled(seed=1) == sampled(seed=1, keep=0) != sampled(seed=1, keep=3)
+    assert sampled(seed=1) == sampled(seed=1, keep=64) != sampled(seed=1, keep=3)
     seeds = torch.tensor([5, 6, 7])
     assert sampled(seed=seeds)[1] == sampled(seed=seeds[1:2], prompts=PROMPTS[1:2])[0]
 

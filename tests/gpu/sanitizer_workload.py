@@ -3,6 +3,7 @@
 The argument is the most blocks that may share a row, or 0 for no limit.
 """
 
+import itertools
 import sys
 
 import torch
@@ -12,6 +13,7 @@ from bench import shards
 from call_kinds import KINDS, mixed_batch, verify
 from compat.test_tensorrt_llm import example
 from helpers import INF, NAN, each_tensor
+from ops.test_drawn import pruned_step
 from ops.test_propose import proposals
 from ops.test_tree_utils import extraction
 from peer_inputs import adapter_inputs, call_every_adapter
@@ -69,7 +71,13 @@ for size, dtype in ROWS:
         with schedule(*shape):
             for rows in (arguments["target_logits"][:, 0], arguments["target_logits"][0].float()):
                 softmax(rows[:5], arguments["temperature"], True)
-            draw_children(arguments["target_logits"], torch.arange(7).cuda(), 3, drafting="mixed")
+            draw_children(
+                arguments["target_logits"],
+                torch.arange(7).cuda(),
+                3,
+                drafting="mixed",
+                temperature=1.0,
+            )
 with torch.device("cuda"), helpers.only_general_kernels():
     for turn, kind in enumerate(KINDS):
         with schedule(*SCHEDULES[turn % len(SCHEDULES)]):
@@ -80,6 +88,9 @@ with torch.device("cuda"):
         for shape, call in zip(SCHEDULES * 2, proposals(4, size, dtype), strict=False):
             with schedule(*shape):
                 call()
+        for keep, is_tree in itertools.product((0, 9), (False, True)):
+            with schedule(*SCHEDULES[(turn + keep + is_tree) % len(SCHEDULES)]):
+                pruned_step(4, size, dtype, keep, is_tree)()
         for rule in RULES:
             layout = Layout(6, size, dtype, rule)
             layout.batch["idx_mapping"][4], layout.batch["logits_indices"][0] = 99, -5
@@ -111,6 +122,7 @@ with torch.device("cuda"):
 with torch.device("cuda"), shards.as_first_rank(3, []):
     logits, drafts = torch.randn(7, 3, 1100), torch.randint(3300, (7, 2))
     for settings in ({"temperature": 0}, {"top_k": 5}):
+        settings["vocabulary_size"] = 3300
         distributed.verify_chain(logits, drafts, **settings)
         cu_rows = torch.tensor([0, 3, 3, 9, 2, 4, 21, 22])
         distributed.verify_chain(logits.flatten(0, 1), drafts, cu_rows=cu_rows, **settings)

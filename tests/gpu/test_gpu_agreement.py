@@ -63,7 +63,9 @@ def test_proposals_on_the_cpu_and_on_every_schedule(cuda, size):
 
 def test_the_cpu_agrees_on_the_longest_flat_rows(cuda):
     logits = torch.randn(8, 2**22).bfloat16()
-    assert sample(logits, seed=1).tolist() == sample(logits.cpu(), seed=1).tolist()
+    assert (
+        sample(logits, seed=1, offset=0).tolist() == sample(logits.cpu(), seed=1, offset=0).tolist()
+    )
 
 
 @kinds
@@ -100,7 +102,7 @@ def test_softmax_on_every_schedule(cuda, size):
 @pytest.mark.parametrize("fill", [NAN, 100.0])
 def test_rows_may_start_and_end_anywhere_in_a_vector(cuda, dtype, fill):
     def results(p, q, drafts):
-        settings = {"seed": 3, "temperature": torch.arange(16) % 4 * 0.7}
+        settings = {"seed": 3, "offset": 0, "temperature": torch.arange(16) % 4 * 0.7}
         verified = [
             fields(verify_chain(p, drafts, given, top_k=top_k, **settings))
             for given in (None, q, q.float())
@@ -194,7 +196,7 @@ def test_offsets_past_32_bits(cuda, rows):
     for draft, drafting in ((None, None), (pairs, "with_replacement")):
         result = verify_tree(pairs, tokens, parents, draft, drafting=drafting, top_p=0.9)
         assert torch.equal(result.tokens.flatten(), ids.int())
-    assert torch.equal(draw_children(pairs, torch.arange(2), 1).flatten(), ids.int())
+    assert torch.equal(draw_children(pairs, torch.arange(2), 1, drafting=None).flatten(), ids.int())
     probs = softmax(pairs)
     given = flashinfer.chain_speculative_sampling(probs[:, :1], ids[::2, None], probs)[0]
     assert torch.equal(given.flatten(), ids.int())

@@ -169,7 +169,9 @@ def test_a_dependent_launch_waits_for_its_inputs(cuda, graphed, op, batch):
         temperature, logits = memory[:batch], memory[batch * 8 :].view(batch, 2, size)
         if op == "softmax":
             return softmax(logits, temperature, pdl)
-        return verify_chain(logits, tokens, temperature=temperature, seed=1, enable_pdl=pdl).tokens
+        return verify_chain(
+            logits, tokens, temperature=temperature, seed=1, offset=0, enable_pdl=pdl
+        ).tokens
 
     def race():
         late.fill_(NAN)

@@ -40,7 +40,9 @@ def test_a_stream_that_is_limited_to_part_of_the_gpu(cuda, processors):
             verify_chain(**wide).tokens,
             verify_chain(**wide, **filters).tokens,
             verify_chain(**deep, rule="block").tokens,
-            draw_children(logits, node, 3, drafting="without_replacement", seed=1),
+            draw_children(
+                logits, node, 3, drafting="without_replacement", seed=1, offset=0, temperature=1.0
+            ),
         ]
 
     wanted, stream = calls(), driver.limited_stream(processors)

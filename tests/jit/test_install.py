@@ -18,8 +18,10 @@ for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
             assert (s.verify_chain(x, tokens, x[:, :-1]).num_accepted == drafts).all()
     parents = torch.arange(-1, drafts, device=device)
     assert s.verify_tree(x, x[..., 0].long() * 0, parents).status.sum() == 0
-    assert s.propose(x, sampling=s.Sampling())[0].min() >= 0
-    assert s.draw_children(x, parents + 1, 2).min() >= 0 and s.tree_mask(parents).any()
+    for keep in (0, 9):
+        assert s.propose(x, sampling=s.Sampling(), keep=keep)[0].min() >= 0
+    assert s.draw_children(x, parents + 1, 2, drafting=None).min() >= 0
+    assert s.tree_mask(parents).any()
 print(s.__file__)
 """
 

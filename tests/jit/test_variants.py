@@ -1,6 +1,7 @@
 """Which variant a call asks for, and when a call may wait for it. None of this needs a GPU."""
 
 import threading
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -8,11 +9,21 @@ import torch
 
 from call_kinds import KINDS, mixed_batch, verify
 from helpers import DTYPES, misaligned
-from specdec_jit import BuildError, Sampling, sample, verify_chain, warm_up
+from specdec_jit import (
+    BuildError,
+    DenseProbs,
+    Sampling,
+    SparseProbs,
+    sample,
+    verify_chain,
+    verify_tree,
+    warm_up,
+)
 from specdec_jit._jit import loader
 from specdec_jit._jit.spec import Target
 from specdec_jit._launch import libraries, supplier
 from specdec_jit._launch.modules import VARIANTS, artifacts_for
+from specdec_jit._ops import drawn
 from specdec_jit._ops.history import _START
 
 VERIFY = VARIANTS["verify"]
@@ -53,6 +64,27 @@ def test_a_prebuilt_folder_has_a_tuned_kernel_for_every_call(variant_for):
         for size in (64, 67)
     }
     assert len(asked) > 50 and asked <= {*artifacts_for(Target(90))} & {*VERIFY.tuned()}
+
+
+@pytest.mark.parametrize(
+    ("keep", "is_tree", "name"),
+    [
+        (9, False, "chains_filters_block_rule_sparse_drafts_marks"),
+        (9, True, "trees_filters_every_rule_sparse_drafts_marks"),
+        (0, False, "general"),
+    ],
+)
+def test_only_a_q_that_remembers_takes_a_kernel_with_marks(
+    variant_for, monkeypatch, keep, is_tree, name
+):
+    logits, tokens = torch.zeros(2, 3, 64), torch.zeros(2, 2 + is_tree).int()
+    q = (SparseProbs if keep else DenseProbs).empty(2, 2 + is_tree, keep or 64)
+    monkeypatch.setattr(drawn._RESTORE, "launch", lambda *_: None)  # It would call CUDA.
+    tree = {"parents": torch.arange(-1, 2), "drafting": "mixed"} if is_tree else {}
+    call = partial(verify_tree if is_tree else verify_chain, logits, tokens, rule="block", **tree)
+    assert variant_for(call, draft_probs=q).name == f"verify_{name}_float32"
+    plain = variant_for(call, draft_probs=q._replace(drawn=None))
+    assert "marks" not in plain.name and plain in VERIFY.tuned()
 
 
 def test_python_and_the_kernels_number_variants_alike(variant_for):

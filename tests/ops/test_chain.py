@@ -69,9 +69,9 @@ def test_a_result_depends_on_its_own_request_alone(device, sampled, dtype):
 
 def test_changing_one_seed_changes_one_row(device):
     logits, tokens, seed = torch.zeros(8, 1, 5000), torch.zeros(8, 0).int(), torch.arange(8)
-    before = verify_chain(logits, tokens, seed=seed).tokens
+    before = verify_chain(logits, tokens, seed=seed, offset=0).tokens
     seed[5] = 99
-    changed = verify_chain(logits, tokens, seed=seed).tokens != before
+    changed = verify_chain(logits, tokens, seed=seed, offset=0).tokens != before
     assert changed.flatten().nonzero().tolist() == [[5]]
 
 
@@ -90,7 +90,7 @@ def test_a_request_without_drafts_is_plain_sampling(device):
 def test_a_draft_distribution_may_have_no_rows(device, rule, logprobs, top_k):
     arguments = chains(32, 0, 3001, torch.bfloat16, sampled=False)
     target, no_tokens = arguments["target_logits"], arguments["draft_tokens"]
-    settings = {"seed": arguments["seed"], "top_k": top_k, "temperature": 3.0}
+    settings = {"seed": arguments["seed"], "offset": 0, "top_k": top_k, "temperature": 3.0}
     for q in target[:, :0], target.new_empty(32, 0, 3001):
         result = verify_chain(target, no_tokens, q, rule=rule, logprobs=logprobs, **settings)
         assert torch.equal(result.tokens[:, 0], sample(target[:, 0], **settings))

@@ -16,7 +16,7 @@ from toy import Toy
 def test_top_tokens_come_best_first_and_lowest_id_on_ties(device, dtype, size):
     logits = (torch.randn(2, 3, size) * 4).round().to(dtype)
     expected = logits.sort(descending=True, stable=True).indices[..., :6].int()
-    assert torch.equal(draw_children(logits, torch.arange(3), 6), expected)
+    assert torch.equal(draw_children(logits, torch.arange(3), 6, drafting=None), expected)
     assert torch.equal(
         draw_children(logits, torch.arange(3), 6, drafting="mixed", temperature=0), expected
     )
@@ -29,7 +29,13 @@ def test_the_law_of_two_siblings(device, drafting):
     laws["without_replacement"] *= (1 - torch.eye(4)) / (1 - q[:, None])
     laws["mixed"] *= torch.outer(torch.arange(4) != 3, torch.arange(4) == 3)
     children = draw_children(
-        repeated(Q, TRIALS, 1), torch.tensor([0]), 2, drafting=drafting, temperature=0.7, seed=1
+        repeated(Q, TRIALS, 1),
+        torch.tensor([0]),
+        2,
+        drafting=drafting,
+        temperature=0.7,
+        seed=1,
+        offset=0,
     )
     pairs = children[:, 0, 0] * 4 + children[:, 0, 1]
     assert [name for name in DRAFTINGS if follows(pairs, laws[name])] == [drafting]
@@ -38,7 +44,9 @@ def test_the_law_of_two_siblings(device, drafting):
 @pytest.mark.parametrize("drafting", [None, *DRAFTINGS])
 def test_children_that_cannot_exist(device, drafting):
     logits = torch.tensor([[0, -INF, 1], [0, NAN, 1], [0, 0, 0], [0, 0, 0]])[None]
-    children = draw_children(logits, torch.tensor([0, 1, -1, 1024]), 4, drafting=drafting)[0]
+    children = draw_children(
+        logits, torch.tensor([0, 1, -1, 1024]), 4, drafting=drafting, temperature=1.0
+    )[0]
     assert (children[1:] == -1).all()
     if drafting != "with_replacement":
         assert children[0].sort().values.tolist() == [-1, -1, 0, 2]
@@ -55,7 +63,12 @@ def test_two_steps_with_one_seed_for_drafter_and_verifier(device, drafting, rule
 
     def step(start, offset, draft_offset):
         def children(logits, count, node):
-            randomness = {"drafting": drafting, "seed": seed, "offset": draft_offset}
+            randomness = {
+                "drafting": drafting,
+                "temperature": 1.0,
+                "seed": seed,
+                "offset": draft_offset,
+            }
             return draw_children(logits[:, None], torch.tensor([node]), count, **randomness)[:, 0]
 
         tokens, prefixes = toy.draft_trees(start, parents, children)
@@ -76,10 +89,17 @@ def test_two_steps_with_one_seed_for_drafter_and_verifier(device, drafting, rule
 @pytest.mark.parametrize("size", [9, 5003, 140000])
 def test_every_backend_and_schedule_draws_alike(cuda, drafting, size):
     logits, nodes = (torch.randn(3, 5, size) * 5).bfloat16(), torch.arange(5)
-    expected = draw_children(logits.cpu(), nodes.cpu(), 4, drafting=drafting, seed=2).tolist()
+    expected = draw_children(
+        logits.cpu(), nodes.cpu(), 4, drafting=drafting, seed=2, offset=0, temperature=1.0
+    ).tolist()
     for shape, rows in itertools.product([(0, 0), (1, 5), (16, 2)], [logits, misaligned(logits)]):
         with schedule(*shape):
-            assert draw_children(rows, nodes, 4, drafting=drafting, seed=2).tolist() == expected
+            assert (
+                draw_children(
+                    rows, nodes, 4, drafting=drafting, seed=2, offset=0, temperature=1.0
+                ).tolist()
+                == expected
+            )
 
 
 @pytest.mark.parametrize(
@@ -92,7 +112,7 @@ def test_every_backend_and_schedule_draws_alike(cuda, drafting, size):
     ],
 )
 def test_bad_arguments(device, changes, words):
-    arguments = {"draft_logits": [1, 2, 5], "nodes": [2], "count": 1} | changes
+    arguments = {"draft_logits": [1, 2, 5], "nodes": [2], "count": 1, "drafting": None} | changes
     logits, nodes = (
         torch.zeros(arguments.pop("draft_logits")),
         torch.zeros(arguments.pop("nodes")).int(),

@@ -32,7 +32,9 @@ def tree_step(arguments, paths, links):
     logits, tokens, parents = (arguments[name] for name in ("target_logits", "tokens", "parents"))
     result = s.verify_tree(**arguments)
     nodes = torch.arange(5, device=logits.device)
-    children = s.draw_children(logits, nodes, 2, drafting="mixed", seed=arguments["seed"])
+    children = s.draw_children(
+        logits, nodes, 2, drafting="mixed", seed=arguments["seed"], offset=0, temperature=1.0
+    )
     buffer = torch.zeros_like(tokens)
     layer = [torch.tensor(x, device=logits.device) for x in ([1, 0], [2, 1], [1, 4])]
     lens = tokens[:, 0] * 0 + 4
@@ -90,7 +92,13 @@ def test_unseeded_draws_are_fresh_and_out_is_written(device):
 
 def settings_step(logits, temperature, top_k, seed):
     tokens = logits[:, :-1].argmax(-1)
-    settings = {"temperature": temperature, "top_k": top_k, "top_p": temperature, "seed": seed}
+    settings = {
+        "temperature": temperature,
+        "top_k": top_k,
+        "top_p": temperature,
+        "seed": seed,
+        "offset": 0,
+    }
     return (
         s.softmax(logits, temperature),
         s.verify_chain(logits, tokens, logits[:, 1:], **settings).tokens,
@@ -117,8 +125,10 @@ def test_one_graph_serves_every_value_of_a_setting(device, real, whole):
 
 def test_numpy_scalars_as_sizes_and_thresholds(device):
     def step(logits, count, threshold):
-        children = s.draw_children(logits, torch.arange(3, device=logits.device), count)
-        typical = {"rule": "typical", "typical_threshold": threshold, "seed": 1}
+        children = s.draw_children(
+            logits, torch.arange(3, device=logits.device), count, drafting=None
+        )
+        typical = {"rule": "typical", "typical_threshold": threshold, "seed": 1, "offset": 0}
         return children, s.verify_chain(logits, children[:, :2, 1], **typical)
 
     torch._dynamo.reset()
@@ -141,7 +151,7 @@ def test_a_list_is_called_a_list(device):
 )
 def test_make_fx_records_the_launches(device, how):
     def step(logits, seed):
-        seeded = s.sample(logits, sampling=s.Sampling(seed=seed))
+        seeded = s.sample(logits, sampling=s.Sampling(seed=seed, offset=0))
         return s.softmax(logits) * 1, seeded + 1, s.sample(logits * 0) + 1
 
     traced, later = ((torch.randn(9, 500), torch.randint(99, (9,))) for _ in range(2))

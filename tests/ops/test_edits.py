@@ -60,7 +60,7 @@ def test_a_request_without_edits_keeps_its_bits(device, kind):
 
 def test_slots_and_sample(device):
     logits, slots = torch.randn(12, 1, 50), torch.tensor([7, 0, 3, 3, 11])
-    edits = random_edits(logits) | {"seed": torch.arange(12)}
+    edits = random_edits(logits) | {"seed": torch.arange(12), "offset": torch.zeros(12).long()}
     rows = {"logits": logits[slots, 0]}
     in_order = rows | {name: value[slots] for name, value in edits.items()}
     by_slot = sample(**bound(rows | edits), slots=slots)
@@ -79,6 +79,7 @@ def test_a_worked_example(device, convention, logits):
     """Token 0 is in the prompt, token 1 twice in the output and biased, and token 2 once."""
     sampling = Sampling(
         seed=0,
+        offset=0,
         convention=convention,
         repetition_penalty=2,
         presence_penalty=0.5,

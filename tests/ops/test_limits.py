@@ -36,8 +36,12 @@ LIMITS = [
     (NODES, lambda n: s.tree_mask(ids(n)), "parents.*1024"),
     (NODES, lambda n: s.tree_positions(ids(n)), "parents.*1024"),
     (NODES, lambda n: s.compaction(ids(1, n)), "1024"),
-    (NODES, lambda n: s.draw_children(reals(1, n, 8), ids(n), 1), "draft_logits.*1024"),
-    (NODES, lambda n: s.draw_children(reals(1, 1, 8), ids(1), n - 1), "count.*1023"),
+    (
+        NODES,
+        lambda n: s.draw_children(reals(1, n, 8), ids(n), 1, drafting=None),
+        "draft_logits.*1024",
+    ),
+    (NODES, lambda n: s.draw_children(reals(1, 1, 8), ids(1), n - 1, drafting=None), "count.*1023"),
     (
         STOPS,
         lambda n: s.verify_chain(reals(1, 1, 8), ids(1, 0), stop_tokens=ids(n)),
@@ -110,7 +114,7 @@ def test_more_nodes_than_int32_can_number(device):
         lambda n: s.sample(reals(n, 1)),
         lambda n: s.verify_chain(reals(n, 1, 1), ids(n, 0)),
         lambda n: s.verify_tree(reals(n, 1, 1), ids(n, 1), ids(1)),
-        lambda n: s.draw_children(reals(n // 2 + 1, 2, 1), ids(2), 1),
+        lambda n: s.draw_children(reals(n // 2 + 1, 2, 1), ids(2), 1, drafting=None),
         lambda n: s.tree_positions(ids(n // 2 + 1, 2)),
         lambda n: flashinfer.chain_speculative_sampling(reals(n, 0, 1), ids(n, 0), reals(n, 1, 1)),
     ],

@@ -58,7 +58,12 @@ HARD_ROWS = {
 def test_hard_rows(device, rows, top):
     for size, convention in zip((70, 4100, 140001), CONVENTIONS, strict=True):
         logits = HARD_ROWS[rows](torch.randn(2, 1, size))
-        arguments = {"target_logits": logits, "draft_tokens": torch.zeros(2, 0).int(), "seed": 1}
+        arguments = {
+            "target_logits": logits,
+            "draft_tokens": torch.zeros(2, 0).int(),
+            "seed": 1,
+            "offset": 0,
+        }
         arguments |= {"convention": convention, "top_k": torch.tensor([0, 40])}
         arguments["logprobs"] = Logprobs(top, "scaled" if rows == "far apart" else "sampled", True)
         with schedule(warps=top % 7, device=device):
@@ -75,7 +80,7 @@ def test_sampled_is_the_law_of_the_tokens(device):
     def listed_law(of):
         logits, drafts = repeated(P, TRIALS, 1), torch.zeros(TRIALS, 0).int()
         result = verify_chain(
-            logits, drafts, temperature=0.7, top_p=0.9, seed=0, logprobs=Logprobs(4, of)
+            logits, drafts, temperature=0.7, top_p=0.9, seed=0, offset=0, logprobs=Logprobs(4, of)
         )
         assert result.top_ids[0, 0, 0] == 0 and torch.equal(result.ranks, result.tokens + 1)
         return result.tokens, result.top_logprobs[0, 0].exp()

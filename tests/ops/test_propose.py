@@ -27,7 +27,7 @@ from helpers import (
     setting_of,
 )
 from ops.test_logprobs import HARD_ROWS
-from specdec_jit import DraftVocabulary, Sampling, SparseProbs, draw_children, propose
+from specdec_jit import DenseProbs, DraftVocabulary, Sampling, SparseProbs, draw_children, propose
 
 OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "convention": "transformers"}
 
@@ -36,12 +36,16 @@ def proposals(batch, size, dtype):
     """Calls that together reach every path of the kernels. Each takes a change to its tensors."""
     made = chains(batch, 1, size, dtype)
     logits = made["target_logits"]
-    common = {"draft_logits": logits, "seed": made["seed"]} | mixed_filters(batch)
+    common = {"draft_logits": logits, "node": 0, "seed": made["seed"], "offset": 0} | mixed_filters(
+        batch
+    )
     mask = {"token_bitmask": pack(torch.rand(batch, 2, 2 * size) < 0.7)}
     ids, edits = {"ids": torch.randperm(2 * size)[:size]}, random_edits(logits)
     broken = logits.index_fill(0, torch.tensor([1]), NAN)
+    stored = {"slots": torch.arange(batch).roll(1) * 2 - 1}
     kinds = [
-        {"slots": torch.arange(batch).roll(1) * 2 - 1, "draft_logits": broken},
+        stored | {"draft_logits": broken},
+        stored | mask | {"keep": 0, "children": 2, "drafting": "mixed"},
         {"draft_logits": (logits / 8).round(), "convention": "vllm", "keep": 9},
         {"keep": 256, "children": 3, "drafting": "without_replacement", "convention": "sglang"},
         edits | {"draft_tokens": made["draft_tokens"], "children": 2, "drafting": "mixed"},
@@ -54,6 +58,9 @@ def proposals(batch, size, dtype):
         if "ids" in arguments:
             with torch.device(arguments["ids"].device):
                 arguments["draft_vocabulary"] = DraftVocabulary(arguments.pop("ids"))
+        if "slots" in arguments:
+            kind, width = (DenseProbs, size) if "keep" in arguments else (SparseProbs, 64)
+            arguments["out"] = kind.empty(batch, 2, width, arguments["slots"].device)
         return propose(**bound(arguments), enable_pdl=True)
 
     return [functools.partial(call, common | kind) for kind in kinds]
@@ -159,10 +166,10 @@ def test_a_list_that_loses_no_token_draws_what_draw_children_does(device, drafti
 
 def test_every_way_to_name_the_nodes_fills_the_same_store(device):
     logits, slots = torch.randn(3, 2, 90), torch.tensor([4, 0, 2])
-    common = {"sampling": Sampling(0.8, seed=torch.arange(5)), "keep": 6, "slots": slots}
-    tokens, q = propose(logits, 1, **common)
+    common = {"sampling": Sampling(0.8, seed=torch.arange(5), offset=0), "keep": 6, "slots": slots}
+    tokens, q = propose(logits, 1, sampling=Sampling(0.8, seed=slots, offset=0), keep=6)
     wanted = SparseProbs.empty(5, 4, 8)
-    wanted.ids[slots, 1:3, :6], wanted.probs[slots, 1:3, :6] = q
+    wanted.ids[slots, 1:3, :6], wanted.probs[slots, 1:3, :6], wanted.drawn[slots, 1:3, :2] = q
 
     for node in (1, torch.tensor(1), torch.tensor([1, 2]), torch.tensor([[1, 2]] * 3).int()):
         store = SparseProbs.empty(5, 4, 8)
@@ -172,7 +179,7 @@ def test_every_way_to_name_the_nodes_fills_the_same_store(device):
         torch.testing.assert_close((own, store), (tokens, wanted), rtol=0, atol=0)
     store = SparseProbs.empty(5, 4, 8)
     first, _ = propose(logits[:, 0], torch.tensor([1, 1, 1]), out=store, **common)
-    column = SparseProbs(store.ids[:, 2], store.probs[:, 2])
+    column = SparseProbs(*(part[:, 2] for part in store))
     second, _ = propose(logits[:, 1], 2, out=column, **common)
     own = torch.stack([first, second], 1)
     torch.testing.assert_close((own, store), (tokens, wanted), rtol=0, atol=0)
@@ -188,8 +195,8 @@ def test_what_cannot_be_drawn_is_minus_one_and_harms_no_neighbour(device):
     )
     assert tokens[0] in logits[0].topk(4).indices and tokens[1:].eq(-1).all()
     assert store.ids[1:4, 0].eq(-1).all() and store.ids[4:].eq(5).all()
-    _, q = propose(logits, nodes, sampling=Sampling(temperature), keep=4, slots=slots)
-    assert q.ids.ge(0).any(1).tolist() == [True, False, False, False, False, True, False]
+    _, q = propose(logits, nodes, sampling=Sampling(temperature), keep=4)
+    assert q.ids.ge(0).any(1).tolist() == [True, False, False, False, True, True, False]
 
 
 def test_children_end_with_the_list(device):
@@ -216,12 +223,12 @@ def test_a_captured_call_follows_its_tensors(cuda):
 
 
 def test_it_passes_through_torch_compile(device):
-    logits, sampling = torch.randn(3, 2, 50), Sampling(top_k=9, seed=1)
+    logits, sampling = torch.randn(3, 2, 50), Sampling(top_k=9, seed=1, offset=0)
     stores = [SparseProbs.empty(3, 3) for _ in range(2)]
 
     def call(store):
         return propose(logits, 1, sampling=sampling, out=store)[0], propose(
-            logits, sampling=sampling
+            logits, 0, sampling=sampling
         )
 
     compiled = torch.compile(call, fullgraph=True, backend="aot_eager")
@@ -232,7 +239,7 @@ def test_a_bad_argument_is_named(device):
     good = {"draft_logits": torch.zeros(2, 3, 40), "sampling": Sampling(), "keep": 8}
     tokens = torch.zeros(2, 2).int()
     for changes, error, message in [
-        ({"keep": 257}, ValueError, "keep must be from 1 to 256"),
+        ({"keep": 257}, ValueError, "keep must be from 0 to 256"),
         ({"draft_logits": torch.zeros(40)}, ValueError, r"draft_logits must have shape \[B, V\]"),
         ({"sampling": None}, TypeError, "sampling must be a specdec_jit.Sampling"),
         ({"children": 2}, ValueError, "drafting must be one of"),
@@ -240,6 +247,7 @@ def test_a_bad_argument_is_named(device):
         ({"node": -1}, ValueError, "node must leave room for 3 of 1024 nodes"),
         ({"node": torch.zeros(2).int()}, ValueError, r"node must have shape \[3\] or \[2, 3\]"),
         ({"node": 1, "out": SparseProbs.empty(2, 3, 8)}, ValueError, "room for 3 of 3 nodes"),
+        ({"out": DenseProbs.empty(2, 3, 40)}, ValueError, "DenseProbs for keep=0"),
         ({"out": SparseProbs.empty(3, 3, 8)}, ValueError, r"out.ids must have shape \[2, nodes"),
         ({"out": SparseProbs.empty(2, 3, 7)}, ValueError, "with M from keep, which is 8"),
         ({"out": tokens}, TypeError, "out must be a SparseProbs"),

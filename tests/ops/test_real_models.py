@@ -26,8 +26,8 @@ def test_the_gpu_gives_the_cpus_tokens_on_real_logits(dtype, settings):
     )
     on_gpu = each_tensor(on_cpu, torch.Tensor.cuda)
     for seed in range(8):
-        assert fields(verify_chain(**on_gpu, seed=seed)) == fields(
-            verify_chain(**on_cpu, seed=seed)
+        assert fields(verify_chain(**on_gpu, seed=seed, offset=0)) == fields(
+            verify_chain(**on_cpu, seed=seed, offset=0)
         )
 
 

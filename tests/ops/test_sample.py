@@ -12,7 +12,7 @@ from specdec_jit._ops import seeds as seeding
 def test_follows_the_target(device, temperature, seed):
     logits = repeated(P, TRIALS)
     seed = torch.arange(TRIALS) if seed == "each" else seed
-    tokens = sample(logits, temperature=temperature, seed=seed)
+    tokens = sample(logits, temperature=temperature, seed=seed, offset=0)
     assert follows(tokens, oracle.law(logits[0], temperature))
     assert not follows(tokens, oracle.law(logits[0], temperature * 1.05))
 
@@ -36,7 +36,7 @@ def test_mass_spread_over_stripes_lanes_and_tiles(device, size):
     logits = torch.full((size,), -INF)
     logits[ids] = torch.linspace(-101, -99, len(ids))[torch.randperm(len(ids))]
     trials = TRIALS if device.type == "cuda" else min(20000, 3 * 10**8 // size)
-    tokens = sample(logits.expand(trials, -1), seed=1)
+    tokens = sample(logits.expand(trials, -1), seed=1, offset=0)
     assert follows(tokens, oracle.law(logits))
     assert not follows(tokens, oracle.law(logits, 2))
 
@@ -44,7 +44,7 @@ def test_mass_spread_over_stripes_lanes_and_tiles(device, size):
 def test_a_long_flat_tail_gets_its_share(device):
     logits = torch.zeros(5000)
     logits[77] = 8
-    tokens = sample(logits.expand(20000, -1), seed=2)
+    tokens = sample(logits.expand(20000, -1), seed=2, offset=0)
     assert follows(tokens // 50, oracle.law(logits).view(-1, 50).sum(1))
     assert not follows(tokens // 50, oracle.law(logits, 0.97).view(-1, 50).sum(1))
 
@@ -52,7 +52,7 @@ def test_a_long_flat_tail_gets_its_share(device):
 def test_huge_equal_logits_share_evenly(device):
     logits = torch.full((2050,), -INF)
     logits[[0, 8, 2049]] = -1e30
-    tokens = sample(logits.expand(9000, -1), seed=4)
+    tokens = sample(logits.expand(9000, -1), seed=4, offset=0)
     assert follows(tokens, oracle.law(logits))
     assert not follows(tokens.clamp(max=8), oracle.law(logits))
 
@@ -75,18 +75,18 @@ def test_never_leaves_the_only_possible_token(device, token):
 def test_padding_beyond_a_slice_is_not_read(device, padding):
     logits = torch.zeros(2000, 1024, dtype=torch.bfloat16)
     logits[:, 1000:] = padding
-    tokens = sample(logits[:, :1000], seed=0)
-    assert torch.equal(tokens, sample(logits[:, :1000].contiguous(), seed=0))
+    tokens = sample(logits[:, :1000], seed=0, offset=0)
+    assert torch.equal(tokens, sample(logits[:, :1000].contiguous(), seed=0, offset=0))
     assert 990 < tokens.max() < 1000
 
 
 def test_dtype_and_layout_do_not_change_the_draw(device):
     logits = (torch.randn(64, 6000) * 16).round() / 8
-    expected = sample(logits, seed=5)
+    expected = sample(logits, seed=5, offset=0)
     for dtype in DTYPES:
         same = logits.to(dtype)
         for view in (same, misaligned(same), same.repeat_interleave(2, 1)[:, ::2]):
-            assert torch.equal(sample(view, seed=5), expected)
+            assert torch.equal(sample(view, seed=5, offset=0), expected)
 
 
 def test_generators(device):
@@ -101,8 +101,10 @@ def test_generators(device):
 def test_every_bit_of_a_seed_counts(device):
     logits = torch.zeros(8, 1000)
     seeds = [0, 1, 2**32, 2**63, 2**64 - 1]
-    assert len({tuple(sample(logits, seed=seed).tolist()) for seed in seeds}) == len(seeds)
-    assert torch.equal(sample(logits, seed=-1), sample(logits, seed=2**64 - 1))
+    assert len({tuple(sample(logits, seed=seed, offset=0).tolist()) for seed in seeds}) == len(
+        seeds
+    )
+    assert torch.equal(sample(logits, seed=-1, offset=0), sample(logits, seed=2**64 - 1, offset=0))
 
 
 @pytest.mark.gpu

@@ -45,7 +45,7 @@ def test_it_gives_what_the_keywords_give(device, is_tree, sampled, names, scalar
 
 
 def test_sample_draws_a_token_whatever_the_stops(device):
-    logits, settings = torch.randn(9, 50), mixed_filters(9) | {"seed": 3}
+    logits, settings = torch.randn(9, 50), mixed_filters(9) | {"seed": 3, "offset": 0}
     sampling = Sampling(**settings, stop_tokens=torch.arange(50), max_tokens=0)
     assert torch.equal(sample(logits, sampling=sampling), sample(logits, **settings))
 
@@ -166,7 +166,7 @@ def test_something_else_is_refused():
 @pytest.mark.parametrize("made", ["outside", "inside"])
 def test_it_passes_through_torch_compile(device, made):
     torch._dynamo.reset()
-    logits, settings = torch.randn(9, 50), mixed_filters(9) | {"seed": torch.arange(9)}
+    logits, settings = torch.randn(9, 50), mixed_filters(9) | {"seed": torch.arange(9), "offset": 0}
     sampling = Sampling(**settings, convention="sglang")
 
     def step(logits):

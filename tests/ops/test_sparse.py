@@ -34,8 +34,9 @@ def test_the_residual_of_wide_rows(device, filters, size):
     tokens = q.ids[torch.multinomial(q.probs, trials, replacement=True)]
     result = verify_chain(
         *(target.expand(trials, 2, size), tokens[:, None]),
-        draft_probs=SparseProbs(*(x.expand(trials, 1, 20) for x in q)),
+        draft_probs=SparseProbs(*(x.expand(trials, 1, 20) for x in (q.ids, q.probs))),
         seed=6,
+        offset=0,
         **filters,
     )
     redrawn = result.tokens[result.num_accepted == 0, 0]
@@ -48,7 +49,7 @@ def test_the_residual_of_wide_rows(device, filters, size):
     ("ids", "probs"),
     [
         pytest.param([3, 1, 3], [0.2, 0.3, 0.5], id="repeated"),
-        pytest.param([3, 1, 4], [0.2, 0.3, 0.5], id="past the vocabulary"),
+        pytest.param([3, 1, 2**22], [0.2, 0.3, 0.5], id="past any vocabulary"),
         pytest.param([3, 1, -2], [0.2, 0.3, 0.5], id="negative id"),
         pytest.param([3, 1, 2**32], [0.2, 0.3, 0.5], id="past 32 bits"),
         pytest.param([0, 1, -1], [0.2, 0.3, 0.5], id="draft not listed"),

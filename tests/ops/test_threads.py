@@ -24,7 +24,10 @@ def test_results_do_not_depend_on_the_number_of_threads(set_threads):
 
     def results(threads):
         set_threads(threads)
-        others = softmax(logits, 0.7), draw_children(logits, torch.arange(5), 2, seed=1)
+        others = (
+            softmax(logits, 0.7),
+            draw_children(logits, torch.arange(5), 2, seed=1, drafting=None, offset=0),
+        )
         return [fields(verify(case)) for case in cases], [other.tolist() for other in others]
 
     assert results(1) == results(2) == results(5)
@@ -41,10 +44,10 @@ def test_a_call_uses_torchs_number_of_threads(set_threads, threads):
 
     set_threads(threads)
     logits, counts, done = torch.randn(1, 1 << 18).expand(200, -1), [], threading.Event()
-    sample(logits[:1], seed=1)
+    sample(logits[:1], seed=1, offset=0)
     others, watcher = tasks(), threading.Thread(target=watch)
     watcher.start()
-    sample(logits, seed=1)
+    sample(logits, seed=1, offset=0)
     done.set()
     watcher.join()
     assert max(counts) == threads - 1

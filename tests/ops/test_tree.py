@@ -111,7 +111,9 @@ def test_the_largest_trees(device, drafting, rule, shape):
     logits = (torch.eye(size)[0] * 50).expand(1, 1024, size)
     tokens = torch.zeros(1, 1024).long() if shape == "deep" else torch.arange(1023, -1, -1)[None]
     draft = torch.zeros(1, 1024, size) if drafting else None
-    result = verify_tree(logits, tokens, parents, draft, drafting=drafting, rule=rule, seed=0)
+    result = verify_tree(
+        logits, tokens, parents, draft, drafting=drafting, rule=rule, seed=0, offset=0
+    )
     assert result.status.item() == 0
     assert result.nodes[0, result.num_accepted.item()] == 1023
 

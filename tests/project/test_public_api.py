@@ -1,4 +1,5 @@
-"""Programs written against a release keep working, so public_api.txt only ever gains."""
+"""Programs written against a release keep working, so public_api.txt loses nothing without an
+upgrade step in CHANGELOG.md."""
 
 import enum
 import inspect

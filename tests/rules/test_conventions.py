@@ -132,7 +132,7 @@ def test_the_text_follows_the_engines_law(device, convention, shape, drafting, r
     toy.target[0] = torch.tensor([0.0, 1, 0, 0.5, 0])
     settings = {"top_k": 3, "top_p": 0.8, "min_p": 0.2, "convention": convention}
     settings |= {"top_k": 2, "top_p": 0.6} if convention == "sglang" else {}
-    options = {"rule": rule, "sampling": Sampling(**settings, seed=1)}
+    options = {"rule": rule, "sampling": Sampling(**settings, seed=1, offset=0)}
     if shape == "chain":
         tokens, prefixes = toy.draft_chains(start, 2, 1.0)
         draft = toy.draft[prefixes[:, :-1]] if drafting else None

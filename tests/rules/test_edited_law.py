@@ -42,7 +42,9 @@ def step(toy, shape, drafting, rule, **settings):
     )
     settings |= {name: torch.tensor(settings[name]) for name in ("bias_ids", "bias_values")}
     common = {
-        "sampling": Sampling(seed=1, history=history_of([PROMPT], [OUTPUT], toy.size), **settings),
+        "sampling": Sampling(
+            seed=1, offset=0, history=history_of([PROMPT], [OUTPUT], toy.size), **settings
+        ),
         "slots": torch.zeros(TRIALS).int(),
         "rule": rule,
         "draft_temperature": 1.0 if drafting else None,

@@ -36,14 +36,14 @@ def assert_cut(row, narrow, wide, **settings):
     ],
 )
 def test_edges(device, settings, kept):
-    assert sample(repeated(P, 2000), seed=0, **settings).unique().tolist() == kept
+    assert sample(repeated(P, 2000), seed=0, offset=0, **settings).unique().tolist() == kept
     assert is_kept(repeated(P), torch.arange(4), **settings).nonzero().flatten().tolist() == kept
 
 
 @pytest.mark.parametrize("settings", [{"top_k": 2}, {"top_p": 0.6}, {"top_k": 2, "top_p": 0.65}])
 def test_ties_at_the_cut_all_stay(device, settings):
     logits = torch.tensor([1, 0.0, -0.0, -1]).expand(2000, 4)
-    assert sample(logits, seed=0, **settings).unique().tolist() == [0, 1, 2]
+    assert sample(logits, seed=0, offset=0, **settings).unique().tolist() == [0, 1, 2]
 
 
 ROWS = {
@@ -82,7 +82,9 @@ def test_the_cut_is_the_oracles(device, kind, dtype, size, top_k, top_p, min_p):
 )
 def test_the_law_on_a_wide_row(device, settings):
     row = torch.randn(2100).bfloat16()
-    tokens = sample(row.expand(TRIALS if device.type == "cuda" else 10000, -1), seed=1, **settings)
+    tokens = sample(
+        row.expand(TRIALS if device.type == "cuda" else 10000, -1), seed=1, offset=0, **settings
+    )
     assert follows(tokens, oracle.law(row, **settings))
     assert not follows(tokens, (oracle.law(row, **settings) > 0).double())
 
@@ -121,7 +123,9 @@ def test_the_law_wherever_the_likely_tokens_lie(device, head, settings):
     row = torch.randn(6000)
     row[HEADS[head]()] = 11 - (torch.arange(12) // 2).float()[torch.randperm(12)] * 0.3
     row[row == 11] += torch.tensor([0, 0.6])
-    tokens = sample(row.expand(TRIALS if device.type == "cuda" else 1500, -1), seed=2, **settings)
+    tokens = sample(
+        row.expand(TRIALS if device.type == "cuda" else 1500, -1), seed=2, offset=0, **settings
+    )
     assert follows(tokens, oracle.law(row, **settings))
     assert not follows(tokens, (oracle.law(row, **settings) > 0).double())
     edge, law = row.topk(13).indices, oracle.law(row, **settings)

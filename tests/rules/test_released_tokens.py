@@ -25,7 +25,9 @@ def tokens_of(kind, filters):
     noise = {"seed": torch.arange(BATCH) * 977, "offset": torch.arange(BATCH) + 5}
     settings = noise | (mixed_filters(BATCH) if filters else {"temperature": 0.7})
     drafting = "without_replacement"
-    children = draw_children(draft, torch.arange(len(PARENTS)), 2, drafting=drafting, **noise)
+    children = draw_children(
+        draft, torch.arange(len(PARENTS)), 2, drafting=drafting, temperature=1.0, **noise
+    )
     sampled = {"draft_temperature": 1.0, "rule": kind.split()[0]}
     if kind == "sample":
         return sample(target[:, 0], **settings | {"seed": 2**63 + 11})

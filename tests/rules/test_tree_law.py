@@ -23,7 +23,13 @@ def test_every_way_of_drafting(device, drafting, rule, filters):
 
     def is_exact(**options):
         result = verify_tree(
-            toy.target[prefixes], tokens, torch.tensor(PARENTS), seed=1, **filters, **options
+            toy.target[prefixes],
+            tokens,
+            torch.tensor(PARENTS),
+            seed=1,
+            offset=0,
+            **filters,
+            **options,
         )
         return not result.status.any() and follows(
             toy.complete(result.tokens, **filters), toy.joint_law(**filters)
@@ -38,7 +44,7 @@ def test_every_way_of_drafting(device, drafting, rule, filters):
 
 def test_fixed_children_are_accepted_with_their_probability(device):
     tokens = torch.tensor([0, 1, 2]).expand(TRIALS, 3)
-    result = verify_tree(repeated(P, TRIALS, 3), tokens, torch.tensor([-1, 0, 0]), seed=2)
+    result = verify_tree(repeated(P, TRIALS, 3), tokens, torch.tensor([-1, 0, 0]), seed=2, offset=0)
     assert follows(result.nodes[:, 1] + 1, [0.55, 0, 0.3, 0.15])
     assert follows(result.tokens[:, 0], P)
     assert not follows(result.tokens[result.num_accepted == 0, 0], P)
@@ -51,9 +57,11 @@ def test_a_draft_so_peaked_that_one_minus_q_cancels(device, drafting, rule):
     target = [0.05, 0.1, 0.3, 0.15, 0.4]
     tokens = torch.nn.functional.pad(draw_siblings(draft[:, 0], 3, drafting), (1, 0))
     inputs = repeated(target, TRIALS, 4), tokens, torch.tensor([-1, 0, 0, 0]), draft
-    result = verify_tree(*inputs, drafting=drafting, rule=rule, seed=3)
+    result = verify_tree(*inputs, drafting=drafting, rule=rule, seed=3, offset=0)
     assert follows(result.tokens[:, 0], target) and not result.status.any()
-    wrong = verify_tree(*inputs, drafting=drafting, rule=rule, seed=3, draft_temperature=0.8)
+    wrong = verify_tree(
+        *inputs, drafting=drafting, rule=rule, seed=3, offset=0, draft_temperature=0.8
+    )
     assert not follows(wrong.tokens[:, 0], target)
 
 
@@ -65,7 +73,7 @@ def test_a_mixed_node_whose_fixed_child_is_cut_off(device, rule):
     def verify(tokens):
         inputs = repeated(P, 2 * TRIALS), tokens, torch.tensor([-1, 0, 0]), draft
         cu_rows = torch.arange(TRIALS + 1) * 2
-        return verify_tree(*inputs, drafting="mixed", cu_rows=cu_rows, rule=rule, seed=5)
+        return verify_tree(*inputs, drafting="mixed", cu_rows=cu_rows, rule=rule, seed=5, offset=0)
 
     result = verify(tokens)
     assert follows(result.tokens[:, 0], P) and not result.status.any()
@@ -80,9 +88,9 @@ def test_a_broken_row_is_flagged_only_where_the_walk_ends(device, is_tree):
     tokens = torch.tensor([0, 3, 3]).expand(2000, 3)  # the first draft stands one time in eight
     if is_tree:
         inputs = target, tokens, torch.tensor([-1, 0, 1]), draft
-        result = verify_tree(*inputs, drafting="with_replacement", rule="block", seed=6)
+        result = verify_tree(*inputs, drafting="with_replacement", rule="block", seed=6, offset=0)
     else:
-        result = verify_chain(target, tokens[:, 1:], draft[:, 1:], rule="block", seed=6)
+        result = verify_chain(target, tokens[:, 1:], draft[:, 1:], rule="block", seed=6, offset=0)
     assert follows(result.num_accepted, [7, 1]) and not follows(result.num_accepted, [1, 1])
     assert torch.equal(result.status, result.num_accepted * Status.BAD_TARGET)
     assert result.tokens[result.status != 0, 1].eq(0).all()
@@ -103,6 +111,6 @@ def test_wide_rows(device, drafting):
     draft = (draft + 2 * target).expand(trials, 4, size)
     tokens = torch.nn.functional.pad(draw_siblings(draft[:, 0], 3, drafting), (1, 0))
     inputs = target.expand(trials, 4, size), tokens, torch.tensor([-1, 0, 0, 0]), draft
-    first = verify_tree(*inputs, drafting=drafting, seed=4).tokens[:, 0]
+    first = verify_tree(*inputs, drafting=drafting, seed=4, offset=0).tokens[:, 0]
     assert follows(first, oracle.law(target))
     assert not follows(first, oracle.law(target, 1.1))

@@ -131,7 +131,7 @@ def is_kept(row, tokens, **settings):
     q[-1] = 1e30
     target, q = row.expand(len(tokens), 2, -1), q.expand(len(tokens), 1, -1)
     result = verify_chain(
-        target, tokens[:, None], draft_probs=q, sampling=Sampling(seed=0, **settings)
+        target, tokens[:, None], draft_probs=q, sampling=Sampling(seed=0, offset=0, **settings)
     )
     assert not result.status.any()
     return result.num_accepted.bool()

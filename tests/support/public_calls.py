@@ -63,27 +63,46 @@ def extended(tokens, slots):
 
 def with_lists(ids, probs, target_logits, draft_tokens):
     return s.verify_chain(
-        target_logits, draft_tokens, draft_probs=s.SparseProbs(ids, probs), seed=1
+        target_logits, draft_tokens, draft_probs=s.SparseProbs(ids, probs), seed=1, offset=0
     )
 
 
-def stored(ids, probs, draft_logits, slots):
-    store, sampling = s.SparseProbs(ids, probs), s.Sampling(**NUMBERS)
+def stored(ids, probs, drawn, draft_logits, slots):
+    store, sampling = s.SparseProbs(ids, probs, drawn), s.Sampling(**NUMBERS)
     return s.propose(draft_logits, 1, sampling=sampling, keep=5, slots=slots, out=store)[0]
+
+
+def stored_whole(log_weights, drawn, draft_logits, slots):
+    store, sampling = s.DenseProbs(log_weights, drawn), s.Sampling(**NUMBERS)
+    return s.propose(draft_logits, 1, sampling=sampling, slots=slots, out=store)[0]
+
+
+def remembered(log_weights, drawn, **arguments):
+    return s.verify_tree(**arguments, draft_probs=s.DenseProbs(log_weights, drawn), **NUMBERS)
 
 
 def proposals():
     logits, parents = torch.randn(BATCH, 2, SIZE), torch.tensor(PARENTS)
     layer = {"draft_logits": logits, "node": parents[3:], "children": 2, "drafting": "mixed"}
     layer |= {"draft_tokens": ints(BATCH, 5), "parents": parents, "token_bitmask": bitmask(logits)}
-    row = {"draft_logits": logits[:, 0], "node": 1, "keep": 5, "slots": torch.randperm(BATCH)}
+    row = {"draft_logits": logits[:, 0], "node": 1, "keep": 5}
+    by_slot = {"draft_logits": logits[:, 0], "slots": torch.randperm(BATCH)}
     vocabulary = {"draft_vocabulary": s.DraftVocabulary(torch.randperm(SIZE)), "enable_pdl": True}
     store, made = s.SparseProbs.empty(BATCH, 3, 5), as_lists(chains(BATCH, 3, SIZE, keep=5), 7)
     lists = {"ids": made["draft_ids"], "probs": made["draft_probs"].nan_to_num()}
+    whole = {name: layer[name] for name in layer.keys() - {"draft_tokens", "parents"}}
+    rows = torch.randn(BATCH, 2, SIZE)
+    drafts, q = s.propose(rows, sampling=s.Sampling(), keep=0)
+    tree = {"target_logits": rows, "tokens": drafts.roll(1, 1), "parents": torch.tensor([-1, 0])}
+    tree |= {"drafting": "with_replacement", "cu_rows": None}
     return [
-        (s.propose, bound(layer | random_edits(logits) | {"seed": 5})),
+        (s.propose, bound(layer | random_edits(logits) | {"seed": 5, "offset": 0})),
         (s.propose, bound(row | vocabulary | {"generator": None})),
-        (stored, store._asdict() | {"draft_logits": logits[:, 0], "slots": row["slots"]}),
+        (s.propose, bound(whole | vocabulary | {"seed": 5, "offset": 0, "keep": 0})),
+        (stored, store._asdict() | by_slot),
+        (stored_whole, s.DenseProbs.empty(BATCH, 3, SIZE)._asdict() | by_slot),
+        (remembered, q._asdict() | tree | {"slots": torch.arange(BATCH)}),
+        (s.DenseProbs.empty, {"slots": BATCH, "nodes": 3, "vocabulary_size": 5}),
         (s.SparseProbs.empty, {"slots": BATCH, "nodes": 3, "keep": 5}),
         (with_lists, lists | {name: made[name] for name in ("target_logits", "draft_tokens")}),
     ]
@@ -105,18 +124,18 @@ def core_calls():
         (s.sample, row | mixed_filters(BATCH) | noise | {"enable_pdl": True}),
         (s.sample, bound(row | NUMBERS)),
         (s.sample, bound(row | edits | noise)),
-        (s.sample, bound(row | edits | penalties | {"min_tokens": 2, "seed": 5})),
+        (s.sample, bound(row | edits | penalties | {"min_tokens": 2, "seed": 5, "offset": 0})),
         (s.Logprobs, {"top": 3, "of": "raw", "entropy": True}),
         (s.TokenHistory, {"slots": BATCH, "vocabulary_size": SIZE}),
         (started, {"slot": 2, "prompt": edits["prompts"][0], "output": edits["outputs"][0]}),
         (extended, {"tokens": edits["outputs"], "slots": row["slots"]}),
         (s.sample, {"logits": logits, "temperature": 0.0, "generator": None}),
-        (s.sample, {"logits": logits, "seed": 2**63 + 1}),
+        (s.sample, {"logits": logits, "seed": 2**63 + 1, "offset": 0}),
         (s.softmax, {"logits": logits, "temperature": 0.75, "out_dtype": torch.float32}),
         (s.softmax, {"logits": logits, "temperature": logits[:, 0].abs(), "out": logits * 0}),
         (s.softmax, {"logits": logits, "enable_pdl": True}),
         (s.draw_children, layer | noise | {"drafting": "mixed", "temperature": torch.rand(BATCH)}),
-        (s.draw_children, layer | {"temperature": 0.5, "generator": None, "enable_pdl": True}),
+        (s.draw_children, layer | {"drafting": None, "generator": None, "enable_pdl": True}),
         (s.tree_mask, {"parents": parents, "packed": True}),
         (s.tree_positions, {"parents": parents, "start": noise["offset"]}),
         (s.tree_positions, {"parents": parents, "start": 7}),

@@ -5,6 +5,7 @@ import sys
 from contextlib import contextmanager
 from dataclasses import asdict
 from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -168,6 +169,50 @@ def check_bad_arguments(device):
             distributed.verify_chain(**{"local_logits": rows, "draft_tokens": drafts} | changes)
         assert received == []
     assert distributed.verify_chain(rows[:0], drafts[:0]).tokens.shape == (0, 3)
+
+
+def check_uneven_slices(device):
+    ranks, rank = dist.get_world_size(), dist.get_rank()
+    rows = torch.randn(6, 50257, device=device)
+    for settings in ({"temperature": 0}, {"seed": 1, "offset": 0}):
+        ours = distributed.sample(sliced(rows, padding=None), **settings)
+        assert_same(ours, specdec_jit.sample(rows, **settings))
+    for size in (None, 50257) if ranks > 2 else ():
+        with pytest.raises(ValueError, match=r"only the last slices may be short.*torch\.chunk"):
+            distributed.sample(rows.tensor_split(ranks, -1)[rank], vocabulary_size=size)
+
+
+def check_a_drafter_with_other_padding(device):
+    made = {k: v.to(device) for k, v in chains(9, 2, 9600).items()}
+    rows, q = made.pop("target_logits"), made.pop("draft_logits")[..., :9552]
+    made["draft_tokens"] %= 9552
+    expected = specdec_jit.verify_chain(rows, draft_logits=q, **made)
+    for own in (q, sliced(q)):
+        assert_same(distributed.verify_chain(sliced(rows), draft_logits=own, **made), expected)
+    if dist.get_world_size() > 1:
+        with pytest.raises(ValueError, match="neither slices nor whole rows"):
+            distributed.verify_chain(sliced(rows), draft_logits=sliced(q[..., :7200]), **made)
+
+
+def check_proposals(device):
+    """Two steps on one store, with a dropped draft. Without a seed the ranks still agree."""
+    target, draft = torch.randn(2, 7, 3, 1001, device=device) * 3
+    slots = torch.tensor([8, 0, 1, 5, 4, 3, 2], device=device)
+    for kind, width in ((specdec_jit.SparseProbs, 9), (specdec_jit.DenseProbs, 1001)):
+        steps = []
+        for ops, rows in ((specdec_jit, lambda x: x), (distributed, partial(sliced, padding=None))):
+            store = kind.empty(9, 2, width, device)
+            common = {"sampling": specdec_jit.Sampling(0.8, seed=3, offset=1), "slots": slots}
+            drafts, _ = ops.propose(rows(draft[:, :2]), 0, out=store, **common)
+            for own in (drafts.where(drafts % 2 == 0, -1), drafts * 0 - 1):
+                steps.append(ops.verify_chain(rows(target), own, draft_probs=store, **common))
+        assert_same(steps[0], steps[2]), assert_same(steps[1], steps[3])
+    torch.manual_seed(dist.get_rank())
+    flat = sliced(torch.zeros(50, 48, device=device))
+    everyone = [None] * dist.get_world_size()
+    drafts, _ = distributed.propose(flat, 0, sampling=specdec_jit.Sampling())
+    dist.all_gather_object(everyone, drafts.tolist())
+    assert all(theirs == everyone[0] for theirs in everyone) and len(set(everyone[0])) > 10
 
 
 def check_dtensors_and_groups(device):

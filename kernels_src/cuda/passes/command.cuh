@@ -77,6 +77,7 @@ struct SharedStorage<true> : SharedStorage<false> {
 // Passes cover the longer of the two rows.
 template <class Traits>
 SPECDEC_INLINE int pass_size(const Batch& batch) {
+  if (Traits::kTakesQ && Traits::kTakesLists) return batch.longest_row();
   return Traits::kTakesQ ? batch.token_limit : batch.target.first.size;
 }
 

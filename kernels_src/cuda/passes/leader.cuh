@@ -148,7 +148,7 @@ class Leader : public Traits {
     return race_tokens(stats, max, won, entrant, noise.token_boost(lane), true);
   }
 
-  // An edit takes long, so the one that the draw made is kept.
+  // Editing a logit is slow, so the edited logit that the draw has computed is reused.
   SPECDEC_INLINE float drawn_logit(const ScaledRow& p, int token) const {
     return Traits::kEdits ? drawn_logit_ : p.logit(token);
   }

@@ -190,7 +190,8 @@ class Reader : TileSource<Tile, Traits> {
     }
   }
 
-  // Works out `boost`, if it is still 0, while p is in flight. Beside q too, it would spill.
+  // Computes `boost`, if it is still 0, while p is being loaded. Doing so during the load of q as
+  // well would spill registers.
   SPECDEC_INLINE float residual_of_tile(int tile, float& boost) const {
     using Half = typename Tile::Half;
     const Command& o = command();

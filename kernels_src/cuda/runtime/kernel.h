@@ -56,7 +56,8 @@ class Kernel {
   // A stream that is limited to part of the device may not have room for a team. Teams are then
   // halved until it has, which every kernel has to allow for.
   void launch(Stream& stream, const Capacity& capacity, Grid grid, const Args&... args) const {
-    // Asking takes long, and being refused is rare. But a refusal could end a capture.
+    // Asking the driver whether a team fits is slow, and it rarely does not. But a failed launch
+    // could invalidate a capture, so a captured launch asks first.
     if (grid.team_blocks > 1 && stream.graph_in_capture()) {
       const int most = largest_team(grid.warps, grid.shared_bytes, stream.handle());
       while (grid.team_blocks > most) grid.team_blocks /= 2;

@@ -9,7 +9,8 @@ constexpr uint32_t kAllLanes = ~0u;
 
 SPECDEC_INLINE int lane_id() { return threadIdx.x % kLanes; }
 
-// The same value, but what is made from it cannot be worked out before a loop, and spilled there.
+// Returns the value, but hides it from the optimiser, which would otherwise hoist what is computed
+// from it out of a loop and then spill that.
 SPECDEC_INLINE int pinned_here(int value) {
   int same;
   asm volatile("mov.b32 %0, %1;" : "=r"(same) : "r"(value));
@@ -90,7 +91,7 @@ struct WarpLanes {
 
   template <class Action>
   SPECDEC_INLINE static void each(int count, Action action) {
-    // There is seldom a second turn, so nothing is gained by preparing for one.
+    // The loop seldom runs twice, so unrolling it would gain nothing.
 #pragma unroll 1
     for (int i = lane_id(); i < count; i += kLanes) action(pinned_here(i));
     __syncwarp();

@@ -28,9 +28,9 @@ struct Team {
 
 // With programmatic dependent launch, the kernel before may still be writing our inputs.
 //
-// Work before the wait takes no time, but the compiler moves it after. So the wait is made to
-// depend on the `prepared` addresses, which are even, by testing that their or is not blockDim.y,
-// which is 1.
+// Work that is done before the wait overlaps with that kernel, but the compiler would move it after
+// the wait. So the wait is made to depend on the `prepared` addresses, by a test that is always
+// true: they are even, so their bitwise or cannot equal blockDim.y, which is 1.
 template <class... T>
 SPECDEC_INLINE void wait_for_inputs(const T*... prepared) {
 #if __CUDA_ARCH__ >= 900

@@ -13,6 +13,7 @@ void draw_children(const fields::draw_children& f) {
   args.children = f.count.as<int>();
   args.drafting = f.drafting.as<Drafting>();
   call.set_target(f.draft_logits.row());
+  call.read_slots(f.slots);
   call.read_settings(f.settings);
   args.out_tokens = f.out.output<int32_t>({args.requests * args.nodes, args.children});
   if (args.nodes > 0) call.verify();

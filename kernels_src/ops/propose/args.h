@@ -28,6 +28,7 @@ struct ProposeArgs : VerifyArgs {
   int list_length;
   bool stores_by_slot;
   int stored_nodes;
+  Drawn drawn;  // laid out like the lists
 
   Ids out_drafts;  // `children` for each row
   int no_token;    // stands for a child that could not be drawn

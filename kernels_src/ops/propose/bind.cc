@@ -1,3 +1,4 @@
+#include "ffi/drawn.h"
 #include "ops/propose/args.h"
 #include "ops/verify/call.h"
 
@@ -60,6 +61,7 @@ int64_t read_lists(Call& call, const fields::propose& f, ProposeArgs& args) {
                                          : probs.output<float>({owners, length});
   args.out_ids = {ids.ids(), ids.stride(1)};
   args.out_probs = {values.data, values.stride, probs.stride(1), values.step};
+  args.drawn = drawn_like(f.out_drawn, ids);
   args.list_length = int(length), args.stores_by_slot = is_store;
   args.stored_nodes = is_store && has_nodes ? int(lesser<int64_t>(ids.size(1), kMaxNodes)) : 0;
   return is_store && has_nodes ? args.stored_nodes : kMaxNodes;

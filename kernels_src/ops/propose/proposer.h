@@ -66,6 +66,11 @@ class Proposer {
     return request_.span.rows > 0 && (!args_.stored_nodes || node_ < args_.stored_nodes);
   }
 
+  SPECDEC_INLINE int64_t owner() const {
+    return args_.stores_by_slot ? request_.span.slot : request_.index;
+  }
+  SPECDEC_INLINE int place() const { return args_.stored_nodes ? int(node_) : row_; }
+
   SPECDEC_INLINE Pass stats() const {
     Pass pass{};
     pass.kind = Pass::kRowStats;
@@ -149,13 +154,11 @@ class Proposer {
     const bool is_weighed = !is_greedy() && count > 0;
     const float factor =
         is_weighed ? exact_reciprocal(Amount{scratch_.mass_through[count - 1]}.weight()) : 1.f;
-    const int64_t owner = args_.stores_by_slot ? request_.span.slot : request_.index;
-    const int place = args_.stored_nodes ? int(node_) : row_;
     Lanes::each(args_.list_length, [&](int i) {
       const float q = i >= count ? 0.f : is_weighed ? weight_of(i) * factor : 1.f;
       scratch_.q[i] = q;
-      args_.out_ids.put(owner, place, i, i < count ? best()[i].token : kNone);
-      args_.out_probs.put(owner, place, i, q);
+      args_.out_ids.put(owner(), place(), i, i < count ? best()[i].token : kNone);
+      args_.out_probs.put(owner(), place(), i, q);
     });
   }
 
@@ -173,8 +176,17 @@ class Proposer {
       Lanes::each(1, [&](int) {
         const int token = entry == kNone ? args_.no_token : best()[entry].token;
         args_.out_drafts.set(request_.index * args_.rows + row_, child.number, token);
+        if (has_place()) args_.drawn.put_child(owner(), place(), child.number, token);
       });
     }
+    if (node_ == 0 && has_place()) {
+      args_.drawn.begin_step<Lanes>(owner(), args_.stored_nodes, args_.rows,
+                                    [&](int row) { return args_.node_of(request_.index, row); });
+    }
+    // A greedy request's drafts are fixed, so its caller may edit them at will.
+    Lanes::each(has_place(), [&](int) {
+      args_.drawn.put_header(owner(), place(), {is_greedy() ? 0 : args_.children, drafting});
+    });
   }
 
   const ProposeArgs& args_;

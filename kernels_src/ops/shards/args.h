@@ -53,7 +53,8 @@ struct BestOfShards {
   using Lanes = OwnLanes;
   static constexpr bool kTakesFixed = true, kTakesTrees = true, kTakesChains = true,
                         kTakesQ = false, kTakesLists = false, kMapsVocabulary = false,
-                        kFilters = false, kEdits = false, kTakesNotes = false, kAnyRule = false;
+                        kFilters = false, kEdits = false, kTakesNotes = false, kTakesMarks = false,
+                        kAnyRule = false;
   static constexpr Rule kRule = Rule::kToken;
 
   Shards shards;

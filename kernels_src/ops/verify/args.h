@@ -3,6 +3,7 @@
 
 #include "core/launch.h"
 #include "ops/logprobs/args.h"
+#include "rules/drawn.h"
 #include "rules/request.h"
 
 namespace specdec {
@@ -21,6 +22,7 @@ struct VerifyArgs : Batch {
   Ids parents;          // null for chains
   int children;         // not 0 if the call is to draw children instead, as ops/draft does
   bool releases_early;  // the next kernel, on a GPU
+  bool has_marks;       // `tokens` may hold a `Mark`, and does for each node past a request's rows
   Output<int32_t> out_tokens, out_accepted, out_status, out_nodes;
   Setting settings[kSettingCount];
   bool settings_are_sglangs;  // see `SettingValues`
@@ -85,6 +87,21 @@ SPECDEC_INLINE void read_node(const VerifyArgs& args, int64_t request, int n, bo
   const NodeCells cells(args, request, n, is_tree);
   const Number token = cells.token.load(), parent = cells.parent.load();
   fill_node(args, n, token.integer(), parent.integer(), node);
+}
+
+SPECDEC_INLINE Mark mark_at(const VerifyArgs& args, int64_t request, int n) {
+  return {n > 0 ? int(args.tokens.get(request, n - 1)) : 0};
+}
+
+// Comes after `read_node`, and gives the marked nodes their tokens.
+template <class Lanes>
+SPECDEC_INLINE void read_marks(const VerifyArgs& args, int64_t request, Node* nodes) {
+  if (!args.has_marks) return;
+  Lanes::each(args.nodes, [&](int n) {
+    const Mark mark = mark_at(args, request, n);
+    if (mark.exists())
+      nodes[n].token = mark.token() < args.token_limit ? mark.token() : Node::kOutOfRange;
+  });
 }
 
 // Reads a slot's edits, which may make its values invalid.

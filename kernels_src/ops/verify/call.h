@@ -30,6 +30,7 @@ class Call {
       read_chain_tokens(f.draft_tokens, args);
     }
     args.drafting = is_tree ? f.drafting.as<Drafting>() : Drafting::kWithReplacement;
+    args.has_marks = f.has_marks.as<bool>();
     can_stop_ = true;
     read_target(f.cu_rows);
     read_sampling(f.sampling);
@@ -165,6 +166,7 @@ class Call {
       probs.bad_shape("[..., M] with M from 1 to " + std::to_string(kLongestList));
     probs.expect_shape({slots_of(probs), rows, length});
     ids.expect_shape({probs.size(0), rows, length});
+    args.token_limit = kMaxVocabulary;  // The drafter's rows may have been wider.
     args.listed_ids = {ids.ids(), ids.stride(1)};
     args.listed_probs = {probs.row(), probs.stride(0), probs.stride(1)};
   }

@@ -22,6 +22,7 @@ void run(const VerifyArgs& args, const Launch& launch) {
     for (int n = 0; n < args.nodes; ++n) {
       read_node(args, index, n, args.parents.data, work.scratch.nodes[n]);
     }
+    read_marks<cpu::OneLane>(args, index, work.scratch.nodes);
     work.verify(args, request);
     if (args.logprobs.is_wanted) work.describe(args, request);
   });

@@ -12,8 +12,8 @@ namespace specdec::cpu {
 
 class Workspace {
   std::vector<char> memory_;
-  const int
-      window_;  // the nodes to open before the walk, as a GPU does. Only tests ask for several.
+  // The nodes to open before the walk, as a GPU does. Only tests ask for several.
+  const int window_;
 
  public:
   const Scratch scratch;
@@ -54,7 +54,7 @@ class Workspace {
 // Calls `action(workspace, index)` for each request.
 template <class Action>
 void for_each_request(const VerifyArgs& args, const Launch& launch, Action action) {
-  share_out(args.requests, int64_t(args.nodes) * args.token_limit, launch, [&] {
+  share_out(args.requests, int64_t(args.nodes) * args.longest_row(), launch, [&] {
     return [&, work = Workspace(args, launch.schedule)](int64_t index) mutable {
       action(work, index);
     };

@@ -87,6 +87,7 @@ struct Inputs {
         read_node(args, index, kLanes + n, is_tree, nodes[kLanes + n]);
       });
     }
+    if (Traits::kTakesMarks) read_marks<WarpLanes>(args, index, nodes);
     SettingValues values(LaneValues<Traits>{setting}, LaneValues<Traits>::kNames,
                          args.settings_are_sglangs);
     with_edits(span.slot, is_spoiled, values);

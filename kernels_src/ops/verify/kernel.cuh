@@ -53,10 +53,12 @@ using OwnLeader = Leader<OwnTile, OwnTraits>;
 using OwnVerifier = Verifier<OwnLeader>;
 
 // How many rows after `node` lies the one that its team is likely to open next, or 0.
-SPECDEC_INLINE int likely_step(const Tree<WarpLanes>& tree, int node, int teams) {
-  if (tree.is_chain) return node + teams < tree.size ? teams : 0;
+SPECDEC_INLINE int likely_step(const OwnVerifier& verifier, int node, int teams) {
+  const Tree<WarpLanes>& tree = verifier.tree();
+  if (tree.is_chain) return node + teams < verifier.row_count() ? teams : 0;
   const int child = teams == 1 ? tree.first_child(node) : kNone;
-  return child != kNone && child - node <= UINT8_MAX ? child - node : 0;
+  const bool lacks_row = OwnTraits::kTakesMarks && child >= verifier.row_count();
+  return child != kNone && !lacks_row && child - node <= UINT8_MAX ? child - node : 0;
 }
 
 // The outputs will need the logit of each accepted draft.
@@ -64,13 +66,15 @@ SPECDEC_INLINE void prefetch_draft_logits(const Batch& batch, const Request& req
                                           const Tree<WarpLanes>& tree) {
   if (lane_id() == 0 || !tree.is_used(lane_id())) return;
   const Node& node = tree.nodes[lane_id()];
-  const Row row = batch.target.at(request.index, request.span.first_row + max(node.parent, 0));
+  const int parent = max(node.parent, 0);
+  if (OwnTraits::kTakesMarks && parent >= request.span.rows) return;
+  const Row row = batch.target.at(request.index, request.span.first_row + parent);
   const size_t at = __cvta_generic_to_global(row.data + min(node.token, row.size - 1) * row.step);
   asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
 }
 
 SPECDEC_INLINE void ask_for(OwnVerifier& verifier, OwnLeader& leader, int node, int teams) {
-  leader.expect_rows_ahead(likely_step(verifier.tree(), node, teams));
+  leader.expect_rows_ahead(likely_step(verifier, node, teams));
   verifier.ask_for(node);
 }
 
@@ -78,7 +82,7 @@ SPECDEC_INLINE void ask_for(OwnVerifier& verifier, OwnLeader& leader, int node, 
 SPECDEC_INLINE void ask_for_first_node(const VerifyArgs& args, const Plan& plan, Request& request,
                                        OwnLeader& leader, Node* nodes, int member) {
   OwnVerifier verifier(args, request, leader, Scratch(nodes, args.nodes));
-  if (!verifier.tree().is_used(member)) return leader.discard_preloaded_tiles();
+  if (!verifier.has_row(member)) return leader.discard_preloaded_tiles();
   ask_for(verifier, leader, member, plan.teams);
 }
 

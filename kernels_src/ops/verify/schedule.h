@@ -141,7 +141,7 @@ inline Schedule as_forced(Schedule s, int stripes, const Capacity& capacity,
 inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity, int teams,
                                 Schedule forced) {
   const bool filters = args.has_filters;
-  const int stripes = stripe_count(args.token_limit);
+  const int stripes = stripe_count(args.longest_row());
   const Crowding crowding = choose_crowding(args, teams, filters, opens_every_node(args));
   // Filters and crews give the leaders more to do, so then there are fewer of those.
   const int fewest_warps = filters || teams > 1 ? 8 : 4;

@@ -15,6 +15,7 @@ struct Traits {
   static constexpr bool kFilters = kFeatures & kUsesFilters, kAnyRule = kFeatures & kEveryRule;
   static constexpr bool kDrawsChildren = kFeatures & kChildren, kEdits = kFeatures & kUsesEdits;
   static constexpr bool kDescribes = kFeatures & kLogprobs, kProposes = kFeatures & cuda::kProposes;
+  static constexpr bool kTakesMarks = kFeatures & kMarks;
   static constexpr bool kSurveys = kDescribes || kProposes;  // and never draws from a row
   static constexpr bool kTakesNotes = kEdits && !kSurveys;
   static constexpr Rule kRule = kFeatures & kBlockRule ? Rule::kBlock : Rule::kToken;
@@ -33,7 +34,7 @@ inline int features_needed_by(const VerifyArgs& args) {
   // Only the variants with edits take notes, without which a chain's rows would be read twice.
   const bool edits = args.has_edits || (args.notes.data && !is_tree && rule != kEveryRule);
   return drafts | (is_tree ? kTrees : kChains) | rule | (args.has_filters ? kUsesFilters : 0) |
-         (edits ? kUsesEdits : 0);
+         (edits ? kUsesEdits : 0) | (args.has_marks ? kMarks : 0);
 }
 
 inline int features_of(const VerifyArgs& args) {
@@ -46,7 +47,7 @@ inline int features_of(const VerifyArgs& args) {
     return 0;
   };
   for (int set : {first_in(kExactChains), first_in(kEditedChains), first_in(kMatchedTrees),
-                  first_in(kRareCalls)}) {
+                  first_in(kRareCalls), first_in(kMarkedCalls)}) {
     if (set) return set;
   }
   return kAnything;

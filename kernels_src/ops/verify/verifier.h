@@ -27,6 +27,7 @@ struct Scratch {
   }
 };
 
+// `Passes` is as in rules/distributions.h. Its `kTakesMarks` says whether a call may have marks.
 template <class Passes>
 class Verifier {
  public:
@@ -37,12 +38,17 @@ class Verifier {
                           const Scratch& scratch)
       : args_(args),
         request_(request),
-        tree_{scratch.nodes, request.span.rows,
+        tree_{scratch.nodes, has_marks() && request.span.rows > 0 ? args.nodes : request.span.rows,
               Passes::kTakesChains && (!Passes::kTakesTrees || !args.parents.data), args.nodes},
         dists_(args, request, passes, tree_),
         walk_(tree_, dists_.drafting(), dists_.rule(), scratch.stack) {}
 
   SPECDEC_INLINE const Tree<Lanes>& tree() const { return tree_; }
+
+  SPECDEC_INLINE int row_count() const { return has_marks() ? request_.span.rows : tree_.size; }
+
+  // Whether opening the node takes a pass.
+  SPECDEC_INLINE bool has_row(int node) const { return tree_.is_used(node) && !is_marked(node); }
 
   // The node that has to be open before `advance`.
   SPECDEC_INLINE int node() const { return walk_.node; }
@@ -55,12 +61,13 @@ class Verifier {
   // An unused node needs no pass. It is never reached, unless it is the root of a request that has
   // no rows. While `open` returns false, both are to be made again.
   SPECDEC_INLINE void ask_for(int node) {
-    if (tree_.is_used(node)) dists_.ask_for(node);
+    if (has_row(node)) dists_.ask_for(node);
   }
 
   SPECDEC_INLINE bool open(int node) {
     OpenedNode& opened = tree_.nodes[node].opened;
     if (!tree_.is_used(node)) return Lanes::store(opened, {}), true;
+    if (is_marked(node)) return Lanes::store(opened, {0, {}, OpenedNode::kFinished}), true;
     const bool is_finished = finish_after(tree_.nodes[node].token, tree_.depth_of(node)) != kGoesOn;
     const bool is_open = dists_.open(node);
     if (is_finished) Lanes::store(opened, {0, {}, OpenedNode::kFinished});
@@ -69,13 +76,14 @@ class Verifier {
 
   // Flags bad drafts and parents. It is called once, at any time before `status`.
   SPECDEC_INLINE void check_drafts() {
-    if (const int flags = request_.budget > 0 ? check_tree() : 0)
+    if (const int flags = request_.budget > 0 ? check_tree() | check_marks() : 0)
       Lanes::store(request_.status, request_.status | flags);
   }
 
   // These hold once the walk has ended.
 
-  SPECDEC_INLINE int accepted() const { return walk_.depth; }
+  // A draft without a row is reported as the token that follows the accepted ones.
+  SPECDEC_INLINE int accepted() const { return walk_.depth - is_marked(walk_.node); }
 
   // All lanes call this together.
   SPECDEC_INLINE int status() const {
@@ -93,14 +101,15 @@ class Verifier {
 
   SPECDEC_INLINE void write() const {
     const int64_t index = request_.index;
+    const int count = accepted();
     Lanes::each(args_.nodes, [&](int depth) {
       args_.out_tokens.put(index, depth, emitted_token(depth));
       if (!tree_.is_chain)
-        args_.out_nodes.put(index, depth, depth <= walk_.depth ? walk_.node_at(depth) : -1);
+        args_.out_nodes.put(index, depth, depth <= count ? walk_.node_at(depth) : -1);
     });
     const int flags = status();
     Lanes::each(1, [&](int) {
-      args_.out_accepted.put(index, 0, walk_.depth);
+      args_.out_accepted.put(index, 0, count);
       args_.out_status.put(index, 0, flags);
     });
     if (args_.out_emitted.data || args_.out_finish.data) write_ending();
@@ -108,6 +117,18 @@ class Verifier {
   }
 
  private:
+  SPECDEC_INLINE bool has_marks() const { return Passes::kTakesMarks && args_.has_marks; }
+
+  // All lanes call this together.
+  SPECDEC_INLINE bool is_marked(int node) const {
+    return has_marks() && Lanes::any(mark_at(args_, request_.index, node).exists());
+  }
+
+  SPECDEC_INLINE int check_marks() const {
+    const auto is_edited = [&](int n) { return mark_at(args_, request_.index, n).is_edited(); };
+    return has_marks() && Lanes::first(0, tree_.size, is_edited) != kNone ? kBadDraft : 0;
+  }
+
   SPECDEC_INLINE void write_ending() const {
     const int emitted = emitted_count();
     const int last = emitted > walk_.depth ? walk_.token : tree_.nodes[walk_.node].token;

@@ -90,14 +90,15 @@ class FilterBounds {
     return Cutoff::at(fmaxf(next_above(logit), min_p_cut()));
   }
 
-  // Guesses a logit just under the k-th largest. About twice as many tokens as are known tend to
-  // lie above the lowest known one, so there is a guess for a k up to that.
+  // Guesses a logit just under the k-th largest. The row tends to have about twice as many tokens
+  // above its lowest known logit as are known, so this can guess for a k of up to twice the known
+  // tokens.
   SPECDEC_INLINE float guess_kth() const {
     const int k = filters.top_k;
     return k == 0 || k > 4 * stripes_ ? -INFINITY : bracket(lesser(k, 2 * stripes_ - 2)).low;
   }
 
-  // A logit that top_k tokens reach, if there are that many.
+  // Returns a logit that at least top_k tokens reach, if the row has that many.
   SPECDEC_INLINE float under_kth() const {
     const float low = bracket(filters.top_k).low;
     return count_from(low) >= filters.top_k ? low : -FLT_MAX;

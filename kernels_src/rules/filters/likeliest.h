@@ -29,7 +29,8 @@ SPECDEC_INLINE Likeliest find_likeliest(Passes& passes, const Stats& stats, cons
   const FilterBounds<Passes> bounds(passes, first, row, scale, stats().p.row.size);
   const Cutoff counted = within.and_also(Cutoff::at(fmaxf(least_counted, -FLT_MAX)));
   Cutoff listed = Cutoff::at(wanted > 0 ? bounds.under_kth() : INFINITY);
-  // A bound that needs nearly all the known logits lets too many tokens in.
+  // If nearly all the known logits are wanted, the lowest of them is a loose bound, and the list
+  // would overflow.
   for (bool is_exact = wanted > 3 * kStripes / 2;; is_exact = true) {
     if (is_exact) listed = RadixSelect<Passes, Stats>(passes, stats, bounds).find_kth();
     listed = within.and_also(listed);

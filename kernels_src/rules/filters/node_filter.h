@@ -59,8 +59,9 @@ class NodeFilter {
 
   static constexpr int kMostRejections = 4;
 
-  // It does not on a row so flat that top-k keeps little of it, as further draws would be dropped
-  // too. Nor can a redraw, which sums weights, settle a verdict that depends on a count.
+  // Drawing again does not pay on a row so flat that top-k keeps little of it, since the new draws
+  // would be dropped too. Nor does it help where top-k is in doubt: a redraw sums weights, and
+  // top-k needs a count.
   SPECDEC_INLINE bool rejection_pays(Verdict verdict) const {
     const Filters& filters = bounds_.filters;
     const bool is_flat = filters.top_k > 0 && filters.top_k < bounds_.mass;

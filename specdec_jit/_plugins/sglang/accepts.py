@@ -9,7 +9,7 @@ import torch
 from ..._launch.supplier import warm_up
 from ..._ops.history import TokenHistory
 from ..._types.history import history_fields
-from ..._types.sparse import SparseProbs
+from ..._types.probs import SparseProbs
 from . import edits
 from .port import Call, Release, Server, Stages, share_with_other_ranks
 from .step import Faults, block_outputs, tree_outputs, verify

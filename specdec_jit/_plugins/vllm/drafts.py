@@ -8,7 +8,7 @@ from ..._launch.export import Fields
 from ..._launch.libraries import library
 from ..._ops.propose import PROPOSE
 from ..._ops.verify import drafting_code
-from ..._types.sparse import LONGEST_LIST, USUAL_KEEP, SparseProbs
+from ..._types.probs import LONGEST_LIST, USUAL_KEEP, SparseProbs
 from .port import DraftRows, Speculator
 
 KEEP = "SPECDEC_JIT_DRAFT_KEEP"
@@ -35,7 +35,10 @@ class Drafter:
         """`settings` has the draft temperature, the filters and the seed of each slot."""
         self._speculator, self._size = speculator, vocabulary_size
         slots, device = len(settings["temperature"]), settings["temperature"].device
-        self._q = SparseProbs.empty(slots, speculator.steps, keep_setting(), device)
+        # vLLM edits no draft after seeing its token, so the lists need not remember them.
+        self._q = SparseProbs.empty(slots, speculator.steps, keep_setting(), device)._replace(
+            drawn=None
+        )
         lists = {"out_ids": self._q.ids, "out_probs": self._q.probs, "keep": keep_setting()}
         self._fields = settings | lists | _OPTIONS
         library("propose", device).finish_loading()

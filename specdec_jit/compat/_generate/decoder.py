@@ -8,7 +8,6 @@ import torch
 from ..._ops.verify import verify_chain, verify_tree
 from ..._types.result import VerifyResult
 from ..._types.sampling import Sampling
-from ..._types.sparse import SparseProbs
 from .drafters import Drafter
 from .model import Model
 from .text import Text
@@ -26,17 +25,11 @@ class Proposal:
         logits, drafts, q = self.target_logits, self.drafts, self.drafts.q
         options: dict[str, Any] = {"rule": rule, "logprobs": logprobs}
         options |= {"sampling": Sampling(**settings), "token_bitmask": self.token_bitmask}
-        rows = slice(-1 if drafts.shape.is_chain else None)
-        if isinstance(q, SparseProbs):
-            options["draft_probs"] = SparseProbs(q.ids[:, rows], q.probs[:, rows])
-        elif q is not None:
-            options |= {"draft_logits": q[:, rows], "draft_temperature": drafts.temperature}
         if drafts.shape.is_chain:
-            return verify_chain(logits, drafts.tokens[:, 1:], **options)
-        drafting = None if q is None else drafts.drafting
-        return verify_tree(
-            logits, drafts.tokens, drafts.shape.parents, drafting=drafting, **options
-        )
+            q = drafts.q_of_first(logits.shape[1] - 1)
+            return verify_chain(logits, drafts.tokens[:, 1:], draft_probs=q, **options)
+        options |= {"draft_probs": q, "drafting": None if q is None else drafts.drafting}
+        return verify_tree(logits, drafts.tokens, drafts.shape.parents, **options)
 
 
 @dataclass(frozen=True)

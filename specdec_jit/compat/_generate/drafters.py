@@ -10,8 +10,8 @@ import torch
 from ..._ops.draft import draw_children
 from ..._ops.propose import propose
 from ..._ops.verify import drafting_code
+from ..._types.probs import LONGEST_LIST, DenseProbs, Probs, SparseProbs
 from ..._types.sampling import Sampling
-from ..._types.sparse import LONGEST_LIST, SparseProbs
 from .grammar import Grammar
 from .lengths import Length, learn_from
 from .model import Model
@@ -51,10 +51,14 @@ class Drawing:
     def samples(self) -> bool:
         return bool(self.drafting and self.temperature)
 
-    def list_length(self) -> int:
-        """0 if q is no list."""
+    def store(self, texts: int, nodes: int, size: int, device: torch.device) -> Probs | None:
+        """No draft is dropped for its token, so q need not remember them."""
+        if not self.samples():
+            return None
         length = max((self.keep, *self.widths))
-        return length if self.samples() and self.keep and length <= LONGEST_LIST else 0
+        if self.keep and length <= LONGEST_LIST:
+            return SparseProbs.empty(texts, nodes, length, device)._replace(drawn=None)
+        return DenseProbs.empty(texts, nodes, size, device)._replace(drawn=None)
 
 
 class ModelDrafter:
@@ -76,11 +80,8 @@ class ModelDrafter:
         drawing, roots = self._drawing, self._text.roots()
         shape = shape_of(drawing.widths, roots.device)
         tokens = roots.repeat(1, len(shape.paths))
-        drafts = Drafts(shape, tokens, None, drawing.drafting, drawing.temperature)
-        if keep := drawing.list_length():
-            drafts = replace(
-                drafts, q=SparseProbs.empty(len(roots), len(shape.paths), keep, roots.device)
-            )
+        q = drawing.store(len(roots), len(shape.paths), self._size, roots.device)
+        drafts = Drafts(shape, tokens, q, drawing.drafting)
         going = [True] * len(budgets)
         for depth, level in enumerate(shape.levels[:-1]):
             if self._lengths:
@@ -90,7 +91,7 @@ class ModelDrafter:
                 if not any(going):
                     return _first_of_chain(drafts, depth)
             rows = self._rows_of(drafts, level)
-            drafts = self._draw(drafts, depth, rows, settings)
+            self._draw(drafts, depth, rows, settings)
             if self._lengths:
                 tokens[:, depth + 1].masked_fill_(~tokens.new_tensor(going).bool(), -1)
                 likeliest = (rows[:, 0].float() / (drawing.temperature or 1)).softmax(-1).amax(-1)
@@ -114,42 +115,28 @@ class ModelDrafter:
 
     def _draw(
         self, drafts: Drafts, depth: int, rows: torch.Tensor, settings: dict[str, Any]
-    ) -> Drafts:
-        """Fill in the tokens of the next level. A dense q is made once its dtype is known."""
-        drawing, shape, q = self._drawing, drafts.shape, drafts.q
+    ) -> None:
+        """Fill in the tokens of the next level."""
+        drawing, shape = self._drawing, drafts.shape
         level, below, width = shape.levels[depth], shape.levels[depth + 1], shape.widths[depth]
-        if isinstance(q, SparseProbs):
+        if drafts.q is None:
+            nodes = torch.tensor(level, device=rows.device)
+            children = draw_children(rows, nodes, width, drafting=None)
+        else:
             own: dict[str, Any] = settings | {"temperature": drawing.temperature}
             children, _ = propose(
                 *(rows, level.start),
                 sampling=Sampling(**own),
-                keep=q.ids.shape[2],
-                out=q,
+                out=drafts.q,
                 children=width,
                 drafting=drawing.drafting,
                 draft_tokens=drafts.tokens,
                 parents=shape.parents,
             )
-        else:
-            children = draw_children(
-                *(rows, torch.tensor(level, device=rows.device), width),
-                drafting=drawing.drafting,
-                temperature=drawing.temperature,
-                seed=settings["seed"],
-                offset=settings["offset"],
-            )
-            if drawing.samples():
-                q = rows.new_zeros(*drafts.tokens.shape, rows.shape[2]) if q is None else q
-                q[:, level.start : level.stop] = rows
         drafts.tokens[:, below.start : below.stop] = children.flatten(1)
-        return replace(drafts, q=q)
 
 
 def _first_of_chain(drafts: Drafts, count: int) -> Drafts:
-    nodes, q = slice(count + 1), drafts.q
-    if isinstance(q, SparseProbs):
-        q = SparseProbs(q.ids[:, nodes], q.probs[:, nodes])
-    elif q is not None:
-        q = q[:, nodes]
     shape = shape_of((1,) * count, drafts.tokens.device)
-    return replace(drafts, shape=shape, tokens=drafts.tokens[:, nodes], q=q if count else None)
+    q = drafts.q_of_first(count + 1) if count else None
+    return replace(drafts, shape=shape, tokens=drafts.tokens[:, : count + 1], q=q)

@@ -8,8 +8,8 @@ import torch
 
 from ..._launch.checks import expect_int, refuse
 from ..._launch.gate import number
+from ..._types.probs import LONGEST_LIST, USUAL_KEEP
 from ..._types.sampling import Ints
-from ..._types.sparse import LONGEST_LIST, USUAL_KEEP
 from .drafters import Drawing
 
 # What `generate` prepares for a loop of its own, and this one makes for itself.

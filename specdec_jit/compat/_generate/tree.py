@@ -2,11 +2,12 @@
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ..._ops.tree_utils import tree_mask, tree_positions
-from ..._types.sparse import SparseProbs
+from ..._types.probs import Probs
 
 
 class Shape:
@@ -33,7 +34,12 @@ class Drafts:
     shape: Shape
     tokens: torch.Tensor
     """[B, N] with the root. A -1 ends a chain early."""
-    q: torch.Tensor | SparseProbs | None = None
-    """A row of draft logits or a list for each node, unless the drafts are fixed."""
+    q: Probs | None = None
+    """That of each node, unless the drafts are fixed."""
     drafting: str | None = None
-    temperature: float = 0.0
+
+    def q_of_first(self, nodes: int) -> Probs | None:
+        if self.q is None:
+            return None
+        parts: list[Any] = [part if part is None else part[:, :nodes] for part in self.q]
+        return type(self.q)(*parts)

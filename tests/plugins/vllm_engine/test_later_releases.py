@@ -119,6 +119,10 @@ def highest_of_ties(original, self, logits, *args, **keywords):
     return original(self, logits.float() + torch.arange(SIZE).to(DEVICE) * 1e-5, *args, **keywords)
 
 
+def top_p_first(original, logits, k, p, **hints):
+    return original(original(logits, None, p, **hints), k, None, **hints)
+
+
 def accepting_all(original, *args, **keywords):
     """It is right for greedy requests."""
     sampled, counts = original(*args, **keywords)
@@ -137,7 +141,7 @@ CHANGED_RULES = {
         "apply_temperature",
         with_argument(2, lambda x: x.where(x != 1.3, 1.32)),
     ),
-    "top_k": (states, "apply_top_k_top_p", lambda f, x, k, p: f(f(x, None, p), k, None)),
+    "top_k": (states, "apply_top_k_top_p", top_p_first),
     "min_p": (states, "apply_min_p", with_argument(2, lambda x: x / 2)),
     "another distribution": (rejection_sampler, "rejection_sample", accepting_all),
 }

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...._types.sparse import LONGEST_LIST, SparseProbs
+from ...._types.probs import LONGEST_LIST, SparseProbs
 from ...core import guard
 from . import names
 from .names import KNOWN, SGLANG
