@@ -6,7 +6,6 @@ an entry together with its checksum, so readers need no lock, and nothing depend
 on where the folder is.
 """
 
-import fcntl
 import logging
 import os
 import re
@@ -15,11 +14,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+
+import filelock
 
 from .spec import digest
 
 log = logging.getLogger("specdec_jit")
+
+_LONGEST_BUILD_SECONDS = 600
 
 _HASH = "([0-9a-f]{16})"
 _STEM = rf"(\w+)-(cpu|sm_\d+)-{_HASH}(?:\+ffi([\w.]+))?"
@@ -103,19 +105,19 @@ class Cache:
     def lock(self, stem: str) -> Iterator[None]:
         """Let one builder in at a time. The lock dies with its holder.
 
-        It only saves work, so where the file system has no locks, everybody builds.
+        It only saves work. So a builder goes ahead without it where the file system has no locks,
+        or once it has waited for longer than a build takes.
         """
-        path = self.root / f"{stem}.lock"
+        lock = filelock.FileLock(self.root / f"{stem}.lock")
         with ExitStack() as held:
-            with suppress(OSError):
-                file = held.enter_context(path.open("ab"))
+            with suppress(OSError, NotImplementedError):
                 try:
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    log.warning("specdec_jit: waiting for another build, which holds %s", path)
-                    fcntl.flock(file, fcntl.LOCK_EX)
-                # Closing the file is not enough if a process that was forked meanwhile has it open.
-                held.callback(_unlock, file)
+                    held.enter_context(lock.acquire(timeout=0))
+                except filelock.Timeout:
+                    log.warning(
+                        "specdec_jit: waiting for another build, which holds %s", lock.lock_file
+                    )
+                    held.enter_context(lock.acquire(timeout=_LONGEST_BUILD_SECONDS))
             yield
 
     def clean(self) -> int:
@@ -125,8 +127,3 @@ class Cache:
             if _ENTRY.fullmatch(name) or _LEFTOVER.fullmatch(name):
                 (self.root / name).unlink(missing_ok=True)
         return sum(bool(_ENTRY.fullmatch(name)) for name in names)
-
-
-def _unlock(file: BinaryIO) -> None:
-    with suppress(OSError):
-        fcntl.flock(file, fcntl.LOCK_UN)
