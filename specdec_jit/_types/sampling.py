@@ -113,7 +113,7 @@ class _Prepared:
     def __init__(self, sampling: Sampling) -> None:
         self.fields = _fields_of(sampling)
         self.tensors = [value for value in self.fields.values() if isinstance(value, torch.Tensor)]
-        self.vetted_addresses: list[int] | None = None
+        self.vetted: tuple[list[int] | None, Fields] = None, {}  # for tensors at these addresses
         values = [getattr(sampling, name) for name in abi.SETTINGS]
         # A numpy array with no dimensions has become a number, but may still change in place.
         self.has_arrays = any([not isinstance(v, _NO_ARRAYS) for v in values])
@@ -127,11 +127,11 @@ class _Prepared:
             addresses = list(map(_address_of, self.tensors))
         except RuntimeError:  # a tensor has no address, and the gate will say which
             return self.fields.copy()
-        if addresses != self.vetted_addresses:
+        if addresses != self.vetted[0]:
             if not are_plain(self.fields.values()):
                 return self.fields.copy()
-            self.vetted_addresses = addresses
-        return self.fields | VETTED
+            self.vetted = addresses, self.fields | VETTED
+        return self.vetted[1].copy()
 
 
 def _fields_of(sampling: Sampling) -> Fields:
