@@ -43,7 +43,6 @@ def verify_chain(
             `draft_probs`.
         group: the ranks that share the vocabulary; by default the world, or those of the `DTensor`.
         vocabulary_size: leaves out the columns from this id on, which only pad the last shards.
-            If the number of ranks divides it, their hosts need not compare their widths.
         options: the other keywords of the unsharded call. Ids and `token_bitmask` are always those
             of the whole vocabulary.
 

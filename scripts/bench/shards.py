@@ -45,7 +45,7 @@ def as_first_rank(ranks: int, arriving: list[torch.Tensor]) -> Iterator[list[int
         all_to_all_single=deliver,
         all_gather_single=deliver,
     )
-    with mock.patch.object(shard, "dist", collectives):
+    with mock.patch.multiple(shard, dist=collectives, widths_of_ranks=lambda _, own: [own] * ranks):
         yield sent
 
 
@@ -62,9 +62,7 @@ def _measure(batch: int, mode: str) -> tuple[tuple[float, list[int]], ...]:
     def ours(x: Chains, slices: torch.Tensor, share: torch.Tensor) -> torch.Tensor:
         arriving[:], sent[:] = [share], []
         verify = specdec_jit.distributed.verify_chain
-        return verify(
-            slices[0], x.tokens, vocabulary_size=VOCABULARY, seed=x.seed, **settings
-        ).num_accepted
+        return verify(slices[0], x.tokens, seed=x.seed, **settings).num_accepted
 
     def gathered(x: Chains, slices: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
         whole = slices.movedim(0, 2).flatten(2)

@@ -52,7 +52,7 @@ def _pool(p: Point) -> dict[str, torch.Tensor]:
         "target_logits": target.to(dtype),
         "draft_tokens": pick_drafts(draft, mode).int(),
         "seed": torch.randint(1 << 62, (p.batch,), device=h.DEVICE),
-        "offset": 0,
+        "offset": h.full(p.batch, 0, torch.int64),
         "temperature": h.full(p.batch, mode.temperature),
     }
     return pool | ({"draft_logits": draft} if mode.sampled else {})

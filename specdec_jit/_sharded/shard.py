@@ -60,7 +60,7 @@ class Shard:
         self.group, self.rank, self.ranks = group, dist.get_rank(group), dist.get_world_size(group)
 
         self.given_size = size = None if size is None else expect_int("vocabulary_size", size)
-        widths = widths or self._widths(whole, size)
+        widths = widths or self._widths(whole)
         self.width, most = max(widths), min(sum(widths), MAX_VOCABULARY)
         self.size = sum(widths) if size is None else size
         if not 1 <= self.size <= most:
@@ -76,15 +76,12 @@ class Shard:
             )
         self._real = real[self.rank]
 
-    def _widths(self, whole: int | None, size: int | None) -> list[int]:
-        own = self.rows.size(-1)
-        if whole is not None:
-            width = -(-whole // self.ranks)
-            return [max(min(width, whole - r * width), 0) for r in range(self.ranks)]
-        # Every way to divide or pad such a size gives equal slices.
-        if size is not None and size % self.ranks == 0:
-            return [own] * self.ranks
-        return widths_of_ranks(self.group, own)
+    def _widths(self, whole: int | None) -> list[int]:
+        """`whole` is a `DTensor`'s width. A plain slice says nothing about the other ranks'."""
+        if whole is None:
+            return widths_of_ranks(self.group, self.rows.size(-1))
+        width = -(-whole // self.ranks)
+        return [max(min(width, whole - r * width), 0) for r in range(self.ranks)]
 
     def slices_of_q(self, name: str, q: Any) -> "Shard | None":
         """Return None if the drafter's rows are whole. They are slices if they add up to a row."""

@@ -122,7 +122,6 @@ with torch.device("cuda"):
 with torch.device("cuda"), shards.as_first_rank(3, []):
     logits, drafts = torch.randn(7, 3, 1100), torch.randint(3300, (7, 2))
     for settings in ({"temperature": 0}, {"top_k": 5}):
-        settings["vocabulary_size"] = 3300
         distributed.verify_chain(logits, drafts, **settings)
         cu_rows = torch.tensor([0, 3, 3, 9, 2, 4, 21, 22])
         distributed.verify_chain(logits.flatten(0, 1), drafts, cu_rows=cu_rows, **settings)

@@ -168,7 +168,8 @@ import hashlib, torch, specdec_jit as s
 torch.manual_seed(0)
 x = torch.randn(64, 2, 131072, device="cuda").round().bfloat16()
 def run():
-    tokens = s.verify_chain(x, x[:, :1].argmax(-1), x[:, 1:], seed=7, top_k=50, top_p=0.9).tokens
+    settings = {"seed": 7, "offset": 0, "top_k": 50, "top_p": 0.9}
+    tokens = s.verify_chain(x, x[:, :1].argmax(-1), x[:, 1:], **settings).tokens
     return torch.cat([s.softmax(x[:, 0]).view(torch.int32), tokens], 1)
 first = run()
 assert all(torch.equal(run(), first) for _ in range(100))

@@ -95,12 +95,13 @@ def test_a_new_stream_does_not_wait_for_the_others(cuda):
     code = """
 import torch, specdec_jit as s
 logits, tokens = torch.randn(1, 4, 50000, device="cuda"), torch.zeros(1, 3, device="cuda").int()
-out, streams = s.verify_chain(logits, tokens, seed=1), [torch.cuda.Stream() for _ in range(30)]
+out = s.verify_chain(logits, tokens, seed=1, offset=0)
+streams = [torch.cuda.Stream() for _ in range(30)]
 torch.cuda._sleep(4 * 10**9)
 busy = torch.cuda.current_stream().record_event()
 for stream in streams:
     with torch.cuda.stream(stream):
-        s.verify_chain(logits, tokens, seed=1, out=out)
+        s.verify_chain(logits, tokens, seed=1, offset=0, out=out)
 print(busy.query())
 torch.cuda.synchronize()
 """

@@ -177,6 +177,8 @@ def check_uneven_slices(device):
     for settings in ({"temperature": 0}, {"seed": 1, "offset": 0}):
         ours = distributed.sample(sliced(rows, padding=None), **settings)
         assert_same(ours, specdec_jit.sample(rows, **settings))
+    ours = distributed.sample(sliced(rows, padding=None), vocabulary_size=50232, temperature=0)
+    assert_same(ours, specdec_jit.sample(rows[:, :50232], temperature=0))
     for size in (None, 50257) if ranks > 2 else ():
         with pytest.raises(ValueError, match=r"only the last slices may be short.*torch\.chunk"):
             distributed.sample(rows.tensor_split(ranks, -1)[rank], vocabulary_size=size)
