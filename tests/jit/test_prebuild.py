@@ -12,9 +12,9 @@ import torch
 
 from helpers import run_python
 from jit.test_install import USE_EVERYTHING
-from specdec_jit import _cli
+from specdec_jit import _cli, softmax
 from specdec_jit._jit.cache import Cache
-from specdec_jit._jit.loader import Loader, Prebuilder
+from specdec_jit._jit.loader import Prebuilder
 from specdec_jit._jit.spec import CPU, Target
 from specdec_jit._launch import libraries
 from specdec_jit._launch.abi import SOURCES
@@ -44,7 +44,7 @@ def covering(target):
     return list(dict.fromkeys(chosen))
 
 
-def test_a_prebuilt_folder(nvcc, tmp_path, caplog, monkeypatch):
+def test_a_prebuilt_folder(nvcc, tmp_path, caplog, monkeypatch, unload):
     """It can be moved, it needs no compiler, and its tuned kernels for chains do not spill."""
     gpus = {HOPPER, *map(libraries.target_of, _cli._gpus())}
     prebuilt = tmp_path / "prebuilt"
@@ -66,11 +66,12 @@ def test_a_prebuilt_folder(nvcc, tmp_path, caplog, monkeypatch):
 
     if not torch.cuda.is_available():
         monkeypatch.setenv("SPECDEC_JIT_CACHE_DIR", str(moved))
-        kernels = Loader(SOURCES, HOPPER).load(MODULES["softmax"])
+        monkeypatch.setattr(libraries, "target_of", lambda device: HOPPER)
+        unload()
         # With no driver at all, a launch takes the path of a driver that is too old.
         message = r"built with CUDA \d+, and the driver supports CUDA 0"
         with pytest.raises(RuntimeError, match=message):
-            kernels.softmax(False, torch.ones(4), 1.0, torch.empty(4))
+            softmax(torch.ones(4))
 
     assert f"Removed {count}" in run_python("-m", "specdec_jit", "clean", **bare).stdout
     assert not list(moved.iterdir())
