@@ -23,6 +23,12 @@ def expect_vocabulary(argument: str, rows: torch.Tensor) -> int:
     return shape[-1]
 
 
+def expect_vocabulary_size(size: Any) -> int:
+    if not 1 <= (size := expect_int("vocabulary_size", size)) <= MAX_VOCABULARY:
+        raise ValueError(f"vocabulary_size must be from 1 to {MAX_VOCABULARY}, got {size}")
+    return size
+
+
 def expect_rows(argument: str, count: int) -> None:
     if count > MAX_ROWS:
         raise ValueError(f"{argument} has more than {MAX_ROWS} rows")

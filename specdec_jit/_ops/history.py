@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from .._launch.checks import MAX_VOCABULARY, expect_int
+from .._launch.checks import expect_int, expect_vocabulary_size
 from .._launch.export import Export
 from .._launch.gate import expect_ids, expect_main
 from .._types.history import HistoryTable, uninitialised_table
@@ -31,11 +31,9 @@ class TokenHistory(HistoryTable):
     def __init__(
         self, slots: int, vocabulary_size: int, device: torch.device | str | int | None = None
     ) -> None:
-        slots, size = expect_int("slots", slots), expect_int("vocabulary_size", vocabulary_size)
+        slots, size = expect_int("slots", slots), expect_vocabulary_size(vocabulary_size)
         if slots < 1:
             raise ValueError(f"slots must be at least 1, got {slots}")
-        if not 1 <= size <= MAX_VOCABULARY:
-            raise ValueError(f"vocabulary_size must be from 1 to {MAX_VOCABULARY}, got {size}")
         self._size = size
         self._table = expect_main("a history", uninitialised_table(slots, size, device).zero_())
 

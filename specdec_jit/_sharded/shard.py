@@ -68,7 +68,7 @@ class Shard:
                 f"vocabulary_size must be from 1 to {most}, the columns that {name} has on all"
                 f" ranks together, got {self.size}"
             )
-        real = [max(min(self.width, self.size - r * self.width), 0) for r in range(self.ranks)]
+        real = self._chunks(self.size, self.width)
         if any(map(operator.lt, widths, real)):
             raise ValueError(
                 f"{name} has {widths} columns on the ranks, but only the last slices may be short."
@@ -80,8 +80,11 @@ class Shard:
         """`whole` is a `DTensor`'s width. A plain slice says nothing about the other ranks'."""
         if whole is None:
             return widths_of_ranks(self.group, self.rows.size(-1))
-        width = -(-whole // self.ranks)
-        return [max(min(width, whole - r * width), 0) for r in range(self.ranks)]
+        return self._chunks(whole, -(-whole // self.ranks))
+
+    def _chunks(self, size: int, width: int) -> list[int]:
+        """How many of `size` columns each rank has, if the first ones have `width` each."""
+        return [max(min(width, size - r * width), 0) for r in range(self.ranks)]
 
     def slices_of_q(self, name: str, q: Any) -> "Shard | None":
         """Return None if the drafter's rows are whole. They are slices if they add up to a row."""

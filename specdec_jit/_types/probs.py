@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 
 from .._launch import abi
-from .._launch.checks import MAX_VOCABULARY, expect_int
+from .._launch.checks import expect_int, expect_vocabulary_size
 
 LONGEST_LIST: int = abi.constant("kLongestList")
 USUAL_KEEP = 64
@@ -64,8 +64,7 @@ class DenseProbs(NamedTuple):
     ) -> "DenseProbs":
         """Make a store for `propose(out=...)`. `nodes` is K for chains and N for trees."""
         shape = expect_int("slots", slots), expect_int("nodes", nodes)
-        if not 1 <= (size := expect_int("vocabulary_size", vocabulary_size)) <= MAX_VOCABULARY:
-            raise ValueError(f"vocabulary_size must be from 1 to {MAX_VOCABULARY}, got {size}")
+        size = expect_vocabulary_size(vocabulary_size)
         rows = torch.full((*shape, size), -torch.inf, dtype=torch.float32, device=device)
         return cls(rows, rows.new_zeros(*shape, 1 + LONGEST_LIST, dtype=torch.int32))
 
