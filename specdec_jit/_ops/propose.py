@@ -45,7 +45,7 @@ def propose(
         node: the node whose child is drawn. In a chain, draft j is the child of node j. An int or
             a tensor with no dimensions is the first of M consecutive nodes. A tensor [B], or
             [M] or [B, M], numbers each row. A node must not come twice in a step. It may be left
-            out where the call has no seed and no `out`, or fills all the nodes of `out`.
+            out where the call has no seed and no `out`, or fills all of an `out` of several nodes.
         sampling: the one that the step's verification gets, with the same `seed` and `offset`.
         keep: from 1 to 256; by default the length of the lists in `out`, or else 64. With 0, q is
             a `DenseProbs`: the whole row under the temperature and the bitmask alone.
@@ -143,11 +143,11 @@ def _keep_for(keep: int | None, out: object) -> int:
 
 def _only_node(settings: Fields, rows: torch.Size, out: Probs | None) -> int:
     """Return 0 if no other call of the step can have this one's random numbers or its place."""
-    if out is None:
-        is_clear = settings.get("seed") is None or is_greedy(settings)
-    else:
-        nodes = expect_main("out", out[0]).shape[1:-1]
-        is_clear = (nodes or (1,)) == (rows[1:] or (1,))
+    is_clear = settings.get("seed") is None or is_greedy(settings)
+    if out is not None:
+        nodes, count = expect_main("out", out[0]).shape[1:-1] or (1,), rows[1:] or (1,)
+        # Room for one node may be a single column of the step's store.
+        is_clear = nodes == count and (is_clear or count != (1,))
     if not is_clear:
         raise ValueError(
             "node is needed with a seed or with out. Pass j for a chain's draft j, or 0 for all its"

@@ -57,6 +57,8 @@ def test_propose_assumes_a_node_only_where_there_is_no_other(device, keep):
         (rows[:, 0], {"sampling": seeded}),
         (rows[:, :2], {"sampling": seeded}),
         (rows[:, 0], {"sampling": Sampling(), "out": store}),
+        (rows[:, 0], {"sampling": seeded, "out": type(store)(*(x[:, 1] for x in store))}),
+        (rows[:, :1], {"sampling": seeded, "out": type(store)(*(x[:, 1:2] for x in store))}),
     ]:
         with pytest.raises(ValueError, match="node is needed"):
             propose(logits, keep=keep, **more)
