@@ -28,7 +28,8 @@ from .seeds import complete_seed
 RULES = {name: code for name, code in abi.members("Rule").items() if name != "longest"}
 _DRAFTINGS = abi.members("Drafting")
 FIXED = _DRAFTINGS.pop("fixed")
-_THRESHOLD, _ALPHA = UnsetFloat(0.09), UnsetFloat(0.3)  # Medusa's
+_MEDUSAS = 0.09, 0.3
+_THRESHOLD, _ALPHA = map(UnsetFloat, _MEDUSAS)
 
 # Chains and trees each have a first call, which waits for its tuned kernel.
 VERIFY, _VERIFY_TREE = Export("verify", "verify"), Export("verify", "verify")
@@ -223,8 +224,8 @@ def run_verification(
     if type(rule) is not str or rule != "token":
         fields["rule"] = choice("rule", rule, RULES)
     if rule == "typical" or not type(typical_threshold) is type(typical_alpha) is UnsetFloat:
-        fields["typical_threshold"] = _plain_float(typical_threshold)
-        fields["typical_alpha"] = _plain_float(typical_alpha)
+        fields["typical_threshold"] = _or_default(typical_threshold, _MEDUSAS[0])
+        fields["typical_alpha"] = _or_default(typical_alpha, _MEDUSAS[1])
     if cu_rows is not None:
         fields["cu_rows"] = cu_rows
     if slots is not None:
@@ -268,8 +269,9 @@ def _as_flag(logprobs: Any) -> bool:
     return bool(value)
 
 
-def _plain_float(value: float) -> float:
-    return float(value) if type(value) is UnsetFloat else value
+def _or_default(value: float, default: float) -> float:
+    """In torch 2.11, torch.compile cannot turn an `UnsetFloat` into a plain one."""
+    return default if type(value) is UnsetFloat else value
 
 
 def _q_fields(
