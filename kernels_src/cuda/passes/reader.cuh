@@ -190,10 +190,11 @@ class Reader : TileSource<Tile, Traits> {
     }
   }
 
-  // Computes `boost`, if it is still 0, while p is being loaded. Doing so during the load of q as
-  // well would spill registers.
+  // Computes `boost`, if it is still 0, while the loads are in flight. The kernels with the fewest
+  // registers would spill, so they do that before they load q.
   SPECDEC_INLINE float residual_of_tile(int tile, float& boost) const {
     using Half = typename Tile::Half;
+    constexpr bool kLacksRegisters = Tile::kTwoFit && !kFilters;
     const Command& o = command();
     const ScaledRow p{p_at(o.p), o.p_scale, o.p_max, o.p_factor};
     ScaledRow q{q_at(o.q), o.q_scale, o.q_max, o.q_factor};
@@ -204,8 +205,11 @@ class Reader : TileSource<Tile, Traits> {
       Half p_stored, q_part;
       p_stored.load(p.row, tile, first);
       Extras extras{};
-      load_extras(o.allowed, history(), tile, extras);
-      if (boost == 0.f) boost = o.noise.lane_boost(lane_here());
+      const auto prepare = [&] {
+        load_extras(o.allowed, history(), tile, extras);
+        if (boost == 0.f) boost = o.noise.lane_boost(lane_here());
+      };
+      if (kLacksRegisters) prepare();
       if constexpr (kWithQ) {
         if constexpr (Half::kAnyRow) {
           batch_.vocabulary_map.data ? q_part.gather(q.row, batch_.vocabulary_map, tile, first)
@@ -214,6 +218,7 @@ class Reader : TileSource<Tile, Traits> {
           q_part.load(q.row, tile, first);
         }
       }
+      if (!kLacksRegisters) prepare();
       p_stored.settle(p.row, tile);
       if (is_masked()) p_stored.keep(places_allowed(extras.mask) >> first);
       auto&& p_part = editable(p_stored);
