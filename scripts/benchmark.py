@@ -22,6 +22,7 @@ from bench import (
     chains,
     chart,
     cpu,
+    heads,
     host,
     options,
     proposals,
@@ -139,7 +140,7 @@ def main() -> None:
         return
     rows: dict[str, dict[str, Any]] = {}
     reported: set[tuple[str, str]] = set()
-    groups = softmax, chains, trees, options, whole_requests, proposals, adapters
+    groups = softmax, chains, trees, options, whole_requests, proposals, heads, adapters
     for name, make in chain.from_iterable(group.cases() for group in groups):
         if not re.search(args.only, name):
             continue

@@ -8,6 +8,7 @@ from . import distributed as distributed
 from ._jit.errors import BuildError
 from ._launch.supplier import warm_up
 from ._ops.draft import draw_children
+from ._ops.head import DraftHead
 from ._ops.history import TokenHistory
 from ._ops.propose import propose
 from ._ops.sample import sample
@@ -15,6 +16,7 @@ from ._ops.softmax import softmax
 from ._ops.tree_shapes import parents_from_choices, parents_from_links, parents_from_paths
 from ._ops.tree_utils import Compaction, compaction, extract_draft_tokens, tree_mask, tree_positions
 from ._ops.verify import verify_chain, verify_tree
+from ._types.logits import SparseLogits
 from ._types.logprobs import Logprobs
 from ._types.probs import DenseProbs, SparseProbs
 from ._types.result import Finish, Status, VerifyResult
@@ -26,10 +28,12 @@ __all__ = [
     "BuildError",
     "Compaction",
     "DenseProbs",
+    "DraftHead",
     "DraftVocabulary",
     "Finish",
     "Logprobs",
     "Sampling",
+    "SparseLogits",
     "SparseProbs",
     "Status",
     "TokenHistory",

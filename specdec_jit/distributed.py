@@ -10,17 +10,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ._launch.gate import expect_tensor
+from ._launch.gate import expect_main, expect_tensor
 from ._ops import propose as proposing
 from ._ops import sample as unsharded
 from ._ops import verify
 from ._ops.seeds import draw_seed, is_greedy
 from ._sharded.batch import Batch, options_of
-from ._sharded.shard import Shard
+from ._sharded.head import DraftHead
+from ._sharded.shard import Shard, all_gather
+from ._types.logits import SparseLogits
 from ._types.result import VerifyResult
 from ._types.sampling import Ints, Sampling, settings_of
 
-__all__ = ["propose", "sample", "verify_chain", "verify_tree"]
+__all__ = ["DraftHead", "propose", "sample", "verify_chain", "verify_tree"]
 
 
 def verify_chain(
@@ -93,7 +95,7 @@ def sample(
 
 
 def propose(
-    local_logits: torch.Tensor,
+    local_logits: torch.Tensor | SparseLogits,
     node: Ints,
     *,
     sampling: Sampling,
@@ -105,15 +107,18 @@ def propose(
     """`specdec_jit.propose` from [B, width] or [B, M, width], in at most two all-gathers.
 
     Every rank gets the same drafts and the whole q. The further arguments are those of
-    `verify_chain` above, for the drafter's vocabulary.
+    `verify_chain` above, for the drafter's vocabulary. A `SparseLogits`, as every rank gets it from
+    a `DraftHead`, needs no gathering.
     """
-    shard = Shard("local_logits", local_logits, group, vocabulary_size)
-    settings = settings_of(sampling)
+    settings, rows = settings_of(sampling), local_logits
+    if isinstance(rows, SparseLogits):
+        beside = expect_main("local_logits", rows.logits)
+    else:
+        shard = Shard("local_logits", rows, group, vocabulary_size)
+        group, rows = shard.group, (beside := shard.whole_rows())
     if sampling is not None and settings.get("seed") is None and not is_greedy(settings):
         # Every rank draws a seed, so that equal generators stay equal, and all use the first.
-        own = shard.rows.new_zeros(1, dtype=torch.int64) + draw_seed(generator, shard.rows)
-        seed, generator = shard.gather(own)[0, 0], None
+        own = beside.new_zeros(1, dtype=torch.int64) + draw_seed(generator, beside)
+        seed, generator = all_gather(own, group)[0, 0], None
         sampling = replace(sampling, seed=seed, offset=settings.get("offset", 0))
-    return proposing.propose(
-        shard.whole_rows(), node, sampling=sampling, generator=generator, **options
-    )
+    return proposing.propose(rows, node, sampling=sampling, generator=generator, **options)

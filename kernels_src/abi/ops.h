@@ -114,6 +114,7 @@ struct draw_children {
 struct propose {
   Values& in;
   Read draft_logits{in, "draft_logits"};
+  Read draft_ids{in, "draft_logits.ids"};  // with these, each row is a list
   Read node{in, "node"};
   Vocabulary vocabulary{in};
   Read draft_tokens{in, "draft_tokens"};
@@ -129,6 +130,57 @@ struct propose {
   Written out_ids{in, "out.ids"};
   Written out_probs{in, "out.probs"};
   Written out_drawn{in, "out.drawn"};
+};
+
+// ops/head
+
+// A `DraftHead`.
+struct Head {
+  Values& in;
+  Read weight{in, "weight"};
+  Read bias{in, "bias"};
+  Constant scale{in, "scale"};
+  Constant softcap{in, "softcap"};  // 0 for none
+  Own size{in, "size"};             // how many of the rows are no padding
+  Own width{in, "width"};
+  Own statistics{in, "the head's copy"};
+  Own fields{in, "the head's copy"};
+  Own terms{in, "the head's copy"};
+};
+
+struct HeadLists {
+  Values& in;
+  Own keep{in, "keep"};
+  Own first_token{in, "first_token"};
+  Made out_ids{in, "out.ids"};
+  Made out_logits{in, "out.logits"};
+};
+
+// It writes the last two fields of the head, and is never recorded by torch.
+struct pack_head {
+  Values& in;
+  Head head{in};
+};
+
+struct apply_head {
+  Values& in;
+  Read hidden_states{in, "hidden_states"};  // [rows, K]
+  Head head{in};
+  HeadLists lists{in};
+  Made out_findings{in, "out_findings"};  // instead of the lists
+  Made scratch{in, "scratch"};
+};
+
+struct merge_findings {
+  Values& in;
+  Own findings{in, "findings"};
+  HeadLists lists{in};
+};
+
+struct spread_lists {
+  Values& in;
+  Own lists{in, "lists"};
+  Made out{in, "out"};
 };
 
 // ops/drawn

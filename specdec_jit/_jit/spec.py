@@ -58,7 +58,9 @@ class Target:
         return CPU if name == "cpu" else None
 
     def nvcc_flags(self) -> tuple[str, ...]:
-        return (*NVCC_FLAGS, f"-gencode=arch=compute_{self.arch},code=sm_{self.arch}")
+        # Hopper's tensor cores need its own instructions, and no other GPU takes its code anyway.
+        arch = "90a" if self.arch == 90 else self.arch
+        return (*NVCC_FLAGS, f"-gencode=arch=compute_{arch},code=sm_{arch}")
 
     def served_by(self) -> list["Target"]:
         """The targets whose code runs here, best first: sm_89 also runs sm_86 and sm_80."""

@@ -66,6 +66,7 @@ MODULES = {
         _module("verify", "ops/verify"),
         _module("draft", "ops/draft", backends="ops/verify"),
         _module("propose", "ops/propose"),
+        _module("head", "ops/head"),
         _module("drawn", "ops/drawn"),
         _module("from_probs", "ops/from_probs"),
         _module("tree_utils", "ops/tree_utils"),

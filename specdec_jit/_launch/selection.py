@@ -46,14 +46,14 @@ def _calls_in_sglang(_: str, size: int) -> Calls:
             yield "verify", features, "any_row"
 
 
-# Each engine has a module of its own name, beside those of its calls.
+# Each engine has a module of its own name and the draft head, beside those of its calls.
 ENGINES = {"vllm": _calls_in_vllm, "sglang": _calls_in_sglang}
 
 
 def artifacts_in(engine: str, target: Target, dtypes: Iterable[str], size: int) -> list[Artifact]:
     """For models of these dtypes, whose vocabulary has this size."""
     calls = [call for dtype in dtypes for call in ENGINES[engine](dtype, size)]
-    modules = dict.fromkeys([engine, *(module for module, _, _ in calls)])
+    modules = dict.fromkeys([engine, "head", *(module for module, _, _ in calls)])
     generals = (c for module in modules if module in VARIANTS for c in VARIANTS[module].generals())
     tuned = (VARIANTS[module].variant(features, packing) for module, features, packing in calls)
     cubins = () if target.arch is None else dict.fromkeys((*generals, *tuned))

@@ -7,6 +7,7 @@ import torch
 from .._launch.checks import MAX_NODES, expect_int, expect_rows
 from .._launch.export import Export, Fields
 from .._launch.gate import expect_main
+from .._types.logits import SparseLogits
 from .._types.probs import LONGEST_LIST, USUAL_KEEP, DenseProbs, Probs, SparseProbs, expect_keep
 from .._types.sampling import Ints, Sampling, as_int64, settings_of
 from .._types.vocabulary import DraftVocabulary, vocabulary_fields
@@ -18,7 +19,7 @@ PROPOSE = Export("propose", "propose")
 
 
 def propose(
-    draft_logits: torch.Tensor,
+    draft_logits: torch.Tensor | SparseLogits,
     node: Ints | None = None,
     *,
     sampling: Sampling,
@@ -41,7 +42,8 @@ def propose(
     those of `draw_children`.
 
     Args:
-        draft_logits: [B, V] for one node of each request, or [B, M, V] for M nodes.
+        draft_logits: [B, V] for one node of each request, or [B, M, V] for M nodes. A
+            `SparseLogits` stands for rows in which every token that it does not list is impossible.
         node: the node whose child is drawn. In a chain, draft j is the child of node j. An int or
             a tensor with no dimensions is the first of M consecutive nodes. A tensor [B], or
             [M] or [B, M], numbers each row. A node must not come twice in a step. It may be left
@@ -65,7 +67,15 @@ def propose(
         token is left for it, or if its row, settings, slot or node is bad. Then their q, which is
         `out`, or else has the leading dimensions of `draft_logits`.
     """
-    logits, keep = expect_main("draft_logits", draft_logits), _keep_for(keep, out)
+    keep, listed = _keep_for(keep, out), None
+    if isinstance(draft_logits, SparseLogits):
+        if keep == 0:
+            raise ValueError("a SparseLogits has no whole rows, so keep must be at least 1")
+        listed, draft_logits = (
+            expect_main("draft_logits.ids", draft_logits.ids),
+            draft_logits.logits,
+        )
+    logits = expect_main("draft_logits", draft_logits)
     rows = logits.shape[:-1]
     if len(rows) not in (1, 2) or (len(rows) == 2 and rows[1] > MAX_NODES):
         raise ValueError(
@@ -91,6 +101,8 @@ def propose(
     complete_seed(fields, generator, logits)
     if draft_vocabulary is not None:
         fields |= vocabulary_fields(draft_vocabulary)
+    if listed is not None:
+        fields["draft_ids"] = listed
     tokens = logits.new_empty(rows if children is None else (*rows, count), dtype=torch.int32)
     fields |= {
         "draft_logits": logits,

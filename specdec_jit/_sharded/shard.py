@@ -41,6 +41,7 @@ class Shard:
     Attributes:
         rows: this rank's logits, as they were given.
         width: that of a full shard.
+        real_width: how many of this rank's columns are no padding.
         size: of the whole vocabulary, without its padding.
         given_size: the caller's `vocabulary_size`, if there was one.
     """
@@ -74,7 +75,7 @@ class Shard:
                 f"{name} has {widths} columns on the ranks, but only the last slices may be short."
                 " Divide it as torch.chunk does, or pad it and pass vocabulary_size."
             )
-        self._real = real[self.rank]
+        self.real_width = real[self.rank]
 
     def _widths(self, whole: int | None) -> list[int]:
         """`whole` is a `DTensor`'s width. A plain slice says nothing about the other ranks'."""
@@ -133,8 +134,8 @@ class Shard:
 
     def best_tokens(self) -> torch.Tensor:
         """Return each row's best logit and its place from every rank, as `ShardBest` structs."""
-        rows = self.rows[..., : self._real]
-        if not self._real:
+        rows = self.rows[..., : self.real_width]
+        if not self.real_width:
             rows = rows.new_full((*rows.shape[:-1], 1), -torch.inf)
         maxima, places = (found.flatten() for found in rows.max(-1))
         bests = places.new_empty(len(places), _BEST_WORDS)
@@ -143,12 +144,17 @@ class Shard:
         return self.gather(bests)
 
     def gather(self, own: torch.Tensor) -> torch.Tensor:
-        """Stack a tensor from every rank."""
-        stacked = own.new_empty(self.ranks * len(own), *own.shape[1:])
-        # Later releases of torch have renamed it, and warn about the old name.
-        all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-        all_gather(stacked, own, self.group)
-        return stacked.unflatten(0, (self.ranks, len(own)))
+        return all_gather(own, self.group)
+
+
+def all_gather(own: torch.Tensor, group: Any) -> torch.Tensor:
+    """Stack a tensor from every rank."""
+    ranks = dist.get_world_size(group)
+    stacked = own.new_empty(ranks * len(own), *own.shape[1:])
+    # Later releases of torch have renamed it, and warn about the old name.
+    gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+    gather(stacked, own, group)
+    return stacked.unflatten(0, (ranks, len(own)))
 
 
 def _group_of(name: str, logits: Any, given: Any) -> Any:

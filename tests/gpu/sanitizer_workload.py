@@ -14,11 +14,14 @@ from call_kinds import KINDS, mixed_batch, verify
 from compat.test_tensorrt_llm import example
 from helpers import INF, NAN, each_tensor
 from ops.test_drawn import pruned_step
+from ops.test_head import SCHEDULES as HEAD_SCHEDULES
 from ops.test_propose import proposals
+from ops.test_propose_lists import list_proposals
 from ops.test_tree_utils import extraction
 from peer_inputs import adapter_inputs, call_every_adapter
 from plugins.test_vllm_layout import RULES, Layout, admitted, caught_up
 from specdec_jit import (
+    DraftHead,
     DraftVocabulary,
     Logprobs,
     TokenHistory,
@@ -44,6 +47,14 @@ ROWS = [
     (9000, torch.float16),
     (10400, torch.float32),
     (135000, torch.bfloat16),
+]
+HEADS = [
+    (5, 3, 1),
+    (1100, 640, 17),
+    (700, 129, 40),
+    (900, 264, 70),
+    (2000, 384, 130),
+    (600, 256, 100),
 ]
 
 
@@ -139,5 +150,15 @@ with torch.device("cuda"):
         result = sglang_step.verify(Call(torch.randn(14, 3300), drafts, settings, {}, links))
         sglang_step.tree_outputs(result, 2, faults)
         sglang_step.block_outputs(result, drafts[:, 0] % 3, faults)
+with torch.device("cuda"):
+    for turn, (size, width, rows) in enumerate(HEADS):
+        weight, bias, states = helpers.made_up_head(size, width, rows, helpers.DTYPES[turn % 3])
+        states[0], head = 0, DraftHead(weight, bias if turn % 2 else None)
+        with schedule(*HEAD_SCHEDULES[turn % len(HEAD_SCHEDULES)]):
+            lists = head(states, (64, 3, 256)[turn % 3])
+    with shards.as_first_rank(3, [torch.arange(3 * rows * 64 * 3).int()]):
+        distributed.DraftHead(weight)(states)
+    for call in list_proposals(4, 3000):
+        call()
 torch.cuda.synchronize()
 print("finished")

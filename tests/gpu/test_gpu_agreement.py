@@ -15,6 +15,7 @@ from helpers import (
     NAN,
     each_tensor,
     fields,
+    made_up_head,
     misaligned,
     only_general_kernels,
     run_python,
@@ -22,6 +23,7 @@ from helpers import (
 )
 from ops.test_propose import proposals
 from specdec_jit import (
+    DraftHead,
     Logprobs,
     draw_children,
     sample,
@@ -143,10 +145,12 @@ class AsAmpere(spec.Target):
 
 def test_the_code_for_sm_80(cuda, monkeypatch, unload):
     cases = [mixed_batch(12, size, torch.bfloat16, kind) for size in SIZES for kind in KINDS]
+    heads = [made_up_head(40000, 1160, rows, torch.bfloat16) for rows in (1, 17, 33, 70, 250)]
 
     def results():
         rows = [case["target_logits"][0] for case in cases[:: len(KINDS)]]
-        return [verify(case).tokens for case in cases] + [softmax(x, 0.7, True) for x in rows]
+        lists = [x for w, bias, states in heads for x in DraftHead(w, bias)(states)]
+        return [verify(c).tokens for c in cases] + [softmax(x, 0.7, True) for x in rows] + lists
 
     expected = results()
     target = AsAmpere(libraries.target_of(cuda).arch)

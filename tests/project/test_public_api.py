@@ -10,7 +10,7 @@ import _specdec_jit_plugins
 import specdec_jit.compat
 from helpers import ROOT
 from specdec_jit._jit import settings
-from specdec_jit._plugins.vllm import drafts
+from specdec_jit._plugins.core.settings import KEEP
 
 
 def describe(name, thing):
@@ -29,7 +29,7 @@ def public_api():
     adapters = (m.name for m in pkgutil.iter_modules(specdec_jit.compat.__path__))
     names = [f"specdec_jit.compat.{name}" for name in adapters if not name.startswith("_")]
     lines = [settings.CACHE_DIR, settings.NO_COMPILE, settings.NVCC, _specdec_jit_plugins.SWITCH]
-    lines.append(drafts.KEEP)
+    lines.append(KEEP)
     for module in map(import_module, ["specdec_jit", "specdec_jit.distributed", *names]):
         for name in sorted(module.__all__):
             lines += describe(f"{module.__name__}.{name}", getattr(module, name))

@@ -75,6 +75,15 @@ def chains(batch, drafts, size, dtype=torch.float32, sampled=True, keep=None):
     }
 
 
+def made_up_head(size, width, rows, dtype=torch.float32):
+    """A weight, a bias and hidden states. As in trained ones, a few columns stand out."""
+    weight = (torch.randn(size, width) + torch.randn(width)) / width**0.5
+    states = torch.randn(rows, width) + 3 * weight[torch.randint(size, (rows,))]
+    weight[:, ::50] /= 20
+    states[:, ::50] = states[:, ::50] * 5 + 30
+    return weight.to(dtype), torch.randn(size).to(dtype) / 2, states.to(dtype)
+
+
 def as_lists(arguments, length):
     """The same q as "draft_probs" and "draft_ids", in any order and with gaps anywhere."""
     logits = arguments["draft_logits"]

@@ -6,7 +6,17 @@ import torch
 
 import specdec_jit as s
 from edits import random_edits
-from helpers import as_lists, bound, chains, links_of, mixed_filters, pack, paths_of, trees
+from helpers import (
+    as_lists,
+    bound,
+    chains,
+    links_of,
+    made_up_head,
+    mixed_filters,
+    pack,
+    paths_of,
+    trees,
+)
 from peer_inputs import node_outputs, sglang_sampling, sglang_tree, tokenspeed_sampling, vllm_batch
 from specdec_jit.compat import flashinfer, sglang, tensorrt_llm, tokenspeed, vllm
 
@@ -108,6 +118,27 @@ def proposals():
     ]
 
 
+def listed(ids, logits, token_bitmask):
+    lists = s.SparseLogits(ids, logits)
+    return s.propose(lists, 0, sampling=s.Sampling(**NUMBERS), token_bitmask=token_bitmask)
+
+
+def headed(weight, bias, scale, softcap, **call):
+    return s.DraftHead(weight, bias, scale=scale, softcap=softcap)(**call)
+
+
+def head_calls():
+    weight, bias, states = made_up_head(SIZE, 24, BATCH)
+    head = {"weight": weight, "bias": bias, "scale": 0.75, "softcap": 8.0}
+    call = {"hidden_states": states, "keep": 5, "enable_pdl": True}
+    lists = s.DraftHead(weight)(states, 9)._asdict()
+    return [
+        (headed, head | call),
+        (s.DraftHead(weight).__call__, call),
+        (listed, lists | {"token_bitmask": bitmask(states.new_empty(BATCH, SIZE))}),
+    ]
+
+
 def core_calls():
     parents, logits = torch.tensor(PARENTS), torch.randn(BATCH, SIZE)
     noise = {"seed": torch.arange(BATCH), "offset": torch.arange(BATCH) + 9}
@@ -121,6 +152,7 @@ def core_calls():
         *verifications(s.verify_chain, chains(BATCH, 3, SIZE)),
         *verifications(s.verify_tree, trees(BATCH, parents, SIZE, drafting="mixed")),
         *proposals(),
+        *head_calls(),
         (s.sample, row | mixed_filters(BATCH) | noise | {"enable_pdl": True}),
         (s.sample, bound(row | NUMBERS)),
         (s.sample, bound(row | edits | noise)),

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 import specdec_jit
 from configurations import configuration
-from helpers import INF, NAN, capture, chains, follows, pack, random_parents, trees
+from helpers import INF, NAN, capture, chains, follows, made_up_head, pack, random_parents, trees
 from specdec_jit import distributed
 
 ROWS = "target_logits", "logits"
@@ -215,6 +215,41 @@ def check_proposals(device):
     drafts, _ = distributed.propose(flat, 0, sampling=specdec_jit.Sampling())
     dist.all_gather_object(everyone, drafts.tolist())
     assert all(theirs == everyone[0] for theirs in everyone) and len(set(everyone[0])) > 10
+
+
+def check_draft_heads(device):
+    """Slices may be padded, short or empty. The ranks exchange only short lists."""
+    ranks = dist.get_world_size()
+    for size, width, padding, keep in (
+        (3001, None, None, 64),
+        (900, 512, NAN, 200),
+        (5, 9, 1e4, 3),
+    ):
+        weight, bias, states = (x.to(device) for x in made_up_head(size, 200, 7))
+        width = width and max(width, -(-size // ranks))
+        own_weight, own_bias = (sliced(x.movedim(0, -1), width, padding) for x in (weight, bias))
+        options = {"scale": 0.5, "softcap": 30.0}
+        whole = specdec_jit.DraftHead(weight, bias, **options)
+        head = distributed.DraftHead(own_weight.T, own_bias, vocabulary_size=size, **options)
+        with collectives() as received:
+            lists = head(states, keep)
+        assert received == [ranks * 7 * max(keep, 64) * 12]
+        torch.testing.assert_close(lists, whole(states, keep), rtol=0, atol=0)
+        weight.neg_(), own_weight.copy_(sliced(weight.T, width, padding))
+        head.refresh(), whole.refresh()
+        torch.testing.assert_close(head(states[None]), whole(states[None]), rtol=0, atol=0)
+    assert head(states[:0]).ids.shape == (0, 64)
+    torch.manual_seed(dist.get_rank())
+    drafts, _ = distributed.propose(head(states * 0), 0, sampling=specdec_jit.Sampling(99.0))
+    everyone = [None] * ranks
+    dist.all_gather_object(everyone, drafts.tolist())
+    assert all(theirs == everyone[0] for theirs in everyone) and len(set(everyone[0])) > 1
+
+    weight, mesh = weight.new_ones(8 * ranks, 200).cumsum(0), init_device_mesh(device, (ranks,))
+    divided = DTensor.from_local(sliced(weight.T).T, mesh, [Shard(0)])
+    assert_same(
+        distributed.DraftHead(divided)(states).ids, specdec_jit.DraftHead(weight)(states).ids
+    )
 
 
 def check_dtensors_and_groups(device):

@@ -45,7 +45,15 @@ struct ProposeArgs : VerifyArgs {
   SPECDEC_INLINE int last_known(int64_t node) const { return lesser<int64_t>(node, nodes - 1); }
 };
 
+// The same for rows that are lists. `target` then gives only the number of the target's tokens.
+struct ListProposeArgs : ProposeArgs {
+  IdLists given_ids;
+  Rows given_logits;
+  int id_limit;  // An entry with any other id is a gap.
+};
+
 void run(const ProposeArgs& args, const Launch& launch);
+void run(const ListProposeArgs& args, const Launch& launch);
 
 // A bias may be for one of the target's tokens that the drafter lacks.
 template <class Lanes>

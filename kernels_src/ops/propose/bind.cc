@@ -20,6 +20,32 @@ void read_rows(Call& call, const fields::Vocabulary& vocabulary) {
   call.args.target.first.size = call.args.vocabulary_map.size;
 }
 
+// A list's ids are translated as they are read. A bitmask allows no token past its last word.
+void read_listed_rows(Call& call, const fields::propose& f) {
+  const Argument &logits = call.logits, &ids = f.draft_ids, &mask = f.sampling.token_bitmask;
+  if (logits.size(-1) < 1 || logits.size(-1) > kLongestList)
+    logits.bad_shape("[..., M] with M from 1 to " + std::to_string(kLongestList));
+  const auto shape = ids.shape(), needed = logits.shape();
+  if (!std::equal(shape.begin(), shape.end(), needed.begin(), needed.end()))
+    ids.bad_shape(shape_text(needed) + ", like its logits");
+  call.args.requests = logits.size(0);
+  call.set_target(logits.row());
+  call.args.token_limit = kMaxVocabulary;
+  call.args.target.first.size =
+      mask.is_given() ? int(std::clamp<int64_t>(mask.size(-1) * 32, 1, kMaxVocabulary))
+                      : kMaxVocabulary;
+}
+
+ListProposeArgs with_lists(const ProposeArgs& args, const fields::propose& f) {
+  const Argument &ids = f.draft_ids, &target_ids = f.vocabulary.target_ids;
+  ListProposeArgs own{
+      args, {ids.ids(), ids.rank() == 3 ? ids.stride(1) : 0}, args.target, kMaxVocabulary};
+  own.given_logits.first.size = int(ids.size(-1));
+  if (target_ids.is_given())
+    own.target_ids = target_ids.ids(), own.id_limit = int(target_ids.size(0));
+  return own;
+}
+
 void read_path(Call& call, const Argument& tokens, const Argument& parents) {
   const int64_t requests = call.args.requests;
   call.args.nodes = 1;
@@ -73,11 +99,12 @@ void propose(const fields::propose& f) {
   const Argument &target_ids = f.vocabulary.target_ids, &node = f.node;
   const bool has_rows = call.logits.rank() == 3;
   if (f.offsets_go_by_row.as<bool>()) call.settings_by_slot = ~(1u << kOffset);
-  read_rows(call, f.vocabulary);
+  const bool is_listed = f.draft_ids.is_given();
+  is_listed ? read_listed_rows(call, f) : read_rows(call, f.vocabulary);
   read_path(call, f.draft_tokens, f.parents);
   call.read_sampling(f.sampling);
   ProposeArgs args{call.args, has_rows ? int(call.logits.size(1)) : 1, f.keep.as<int>()};
-  if (target_ids.is_given() && !args.has_edits && !args.allowed.first.data) {
+  if (target_ids.is_given() && !is_listed && !args.has_edits && !args.allowed.first.data) {
     args.target.first.size = int(target_ids.size(0));
     args.vocabulary_map = {}, args.target_ids = target_ids.ids();
     args.target_ids.stride = 0;
@@ -94,7 +121,10 @@ void propose(const fields::propose& f) {
                    std::to_string(nodes) + " nodes, got " + std::to_string(node.integer()));
   }
   if (stored == 0 && args.rows > 0) node.bad_value("cannot be stored, as out has no nodes");
-  if (args.rows > 0) call.launch_with(args);
+  if (args.rows == 0) return;
+  if (!is_listed) return call.launch_with(args);
+  ListProposeArgs listed = with_lists(args, f);
+  call.launch_with(listed);
 }
 
 }  // namespace

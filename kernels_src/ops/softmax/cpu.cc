@@ -1,24 +1,12 @@
 #include <vector>
 
+#include "core/narrow.h"
 #include "cpu/summary.h"
 #include "cpu/threads.h"
 #include "ops/softmax/args.h"
 
 namespace specdec {
 namespace {
-
-// Both conversions round to nearest even, and take a probability or NaN.
-uint16_t to_bfloat16(float value) {
-  const uint32_t bits = bit_cast<uint32_t>(value);
-  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
-uint16_t to_half(float value) {
-  const uint32_t bits = bit_cast<uint32_t>(value) - (112u << 23);
-  const uint32_t normal = (bits + 0xfff + (bits >> 13 & 1)) >> 13;
-  const uint32_t subnormal = bit_cast<uint32_t>(value + 0.5f);  // the addition does the rounding
-  return value != value ? 0x7fff : value < 0x1p-14f ? subnormal : normal;
-}
 
 SPECDEC_VECTORISED void multiply(float* values, float factor, int count) {
   for (int i = 0; i < count; ++i) values[i] *= factor;
