@@ -14,11 +14,12 @@ from hypothesis import strategies as st
 
 import oracle
 from helpers import follows
+from specdec_jit._ops import drafter_heads
 
 hf = pytest.importorskip("transformers")
 from byte_tokenizer import write_tokenizer  # noqa: E402
 from specdec_jit.compat import transformers as ours  # noqa: E402
-from specdec_jit.compat._generate import config, decoder  # noqa: E402
+from specdec_jit.compat._generate import config, decoder, head  # noqa: E402
 from specdec_jit.compat._generate.lengths import Costs, Length  # noqa: E402
 from tiny_models import PROMPTS, SIZES, model, pair  # noqa: E402
 
@@ -345,3 +346,20 @@ def test_drafting_stops_where_it_does_not_pay_and_is_tried_again():
         length.learn(count * (step >= 100))
         counts.append(count)
     assert 0 < sum(map(bool, counts[50:100])) < 8 and min(counts[180:]) > 1
+
+
+def test_a_greedy_drafter_comes_to_use_a_draft_head(monkeypatch):
+    """Here the drafter is the target itself, whose own logits must stay whole."""
+    monkeypatch.setattr(drafter_heads, "LEAST_BYTES", 0)
+    monkeypatch.setattr(head, "PASSES_BEFORE", 5)
+    target, steps = model("llama", vocab_size=2000), []
+    own = {"assistant_model": target, "drafts": 3}
+    ours.generate(target, **inputs(), **own, do_sample=True)
+    assert target.lm_head not in head._made
+    assert_same_text(target, own | {"on_step": steps.append})
+    assert head._made[target.lm_head].heads.work() and len(steps) <= 2 * 7
+    assert type(target.lm_head) is torch.nn.Linear
+    weight = weakref.ref(target.lm_head.weight)
+    del target, own
+    gc.collect(), gc.collect()
+    assert weight() is None

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..._launch.supplier import warm_up
+from ..._ops.drafter_heads import Heads
 from ..._ops.history import TokenHistory
 from ..._types.history import history_fields
 from ..._types.probs import SparseProbs
@@ -21,6 +22,7 @@ class Plugin:
     def __init__(self, release: Release) -> None:
         self.release, self.is_active = release, False
         self.faults: Faults | None = None
+        self.heads: Heads | None = None
         self._postponed: Stages | None = None
 
     def warm_up(self, server: Server) -> None:
@@ -76,4 +78,6 @@ class Plugin:
             )
         if self.is_active and self.faults is not None:
             self.faults.report()
+        if self.heads is not None:
+            self.heads.note_step()
         return stock(*args, **keywords)

@@ -4,7 +4,9 @@ import functools
 from typing import Any
 
 from ..._jit.errors import BuildError
+from ..._ops.drafter_heads import Heads
 from ..core import ranks
+from ..core.settings import KEEP, keep_setting
 from . import port, trial
 from .accepts import Plugin
 from .port import SGLANG
@@ -33,7 +35,7 @@ def _call_roll(scheduler: Any) -> None:
         groups = port.Server(scheduler).groups
     except Exception:
         return  # `_start` reports it
-    ranks.call_roll(groups)
+    ranks.call_roll(groups, f"with {KEEP}={keep_setting()}")
 
 
 def _start(plugin: Plugin, scheduler: Any) -> None:
@@ -57,8 +59,12 @@ def _start(plugin: Plugin, scheduler: Any) -> None:
     plugin.is_active = not refusal
     if refusal:
         SGLANG.decline(refusal)
-    elif server.verifies() and server.is_first_rank:
-        SGLANG.announce(_WORK)
+    elif server.verifies():
+        plugin.heads = heads = Heads(SGLANG.log, keep_setting())
+        if keep_setting() and (processors := server.draft_processors()):
+            processors.install(heads)
+        if server.is_first_rank:
+            server.after_warm_up(lambda: SGLANG.announce(_WORK + heads.work()))
 
 
 def _prepare(plugin: Plugin, server: port.Server) -> None:

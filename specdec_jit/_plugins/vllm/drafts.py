@@ -1,17 +1,15 @@
 """Draws vLLM's probabilistic drafts with `propose`, and keeps short lists for its dense cache."""
 
-import os
-
 import torch
 
 from ..._launch.export import Fields
 from ..._launch.libraries import library
 from ..._ops.propose import PROPOSE
 from ..._ops.verify import drafting_code
-from ..._types.probs import LONGEST_LIST, USUAL_KEEP, SparseProbs
+from ..._types.probs import SparseProbs
+from ..core.settings import keep_setting
 from .port import DraftRows, Speculator
 
-KEEP = "SPECDEC_JIT_DRAFT_KEEP"
 # vLLM embeds the drafts of its padding rows too, so those get id 0.
 _OPTIONS = {
     "children": 1,
@@ -20,14 +18,6 @@ _OPTIONS = {
     "offsets_go_by_row": True,
     "no_token": 0,
 }
-
-
-def keep_setting() -> int:
-    """How many tokens a draft's q has. 0 leaves the drafting to vLLM."""
-    text = os.environ.get(KEEP) or str(USUAL_KEEP)
-    if not (text.isdecimal() and int(text) <= LONGEST_LIST):
-        raise ValueError(f"{KEEP} must be a number from 0 to {LONGEST_LIST}, got {text!r}")
-    return int(text)
 
 
 class Drafter:

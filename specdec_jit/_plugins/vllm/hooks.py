@@ -4,9 +4,10 @@ import functools
 from typing import Any
 
 from ..._jit.errors import BuildError
+from ..._ops.drafter_heads import Heads
 from ..core import ranks
+from ..core.settings import KEEP, keep_setting
 from . import port, trial
-from .drafts import KEEP, keep_setting
 from .port import VLLM
 from .sampler import Plugin
 
@@ -61,8 +62,12 @@ def _plugin_for(worker: port.Worker, speculator: port.Speculator | None) -> Plug
     if samplers is None:
         return None
     samples_drafts = speculator is not None and speculator.is_waiting_for_cache()
+    processors = worker.draft_processors() if (keep := keep_setting()) else None
+    heads = Heads(
+        VLLM.log, max(keep, processors.least_keep if processors else 0), worker.own_memory
+    )
     with worker.own_memory():
-        plugin = Plugin(samplers, speculator if samples_drafts else None)
+        plugin = Plugin(samplers, speculator if samples_drafts else None, processors, heads)
     if not VLLM.is_tested():
         trial.compare(plugin, samples_drafts or samplers.has_dense_cache)
     return plugin
@@ -71,4 +76,4 @@ def _plugin_for(worker: port.Worker, speculator: port.Speculator | None) -> Plug
 def _begin_serving(worker: port.Worker, plugin: Plugin) -> None:
     plugin.end_warm_up()
     if worker.is_first_rank:
-        VLLM.announce(plugin.work)
+        VLLM.announce(plugin.work + plugin.heads.work())

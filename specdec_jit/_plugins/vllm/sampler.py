@@ -1,10 +1,11 @@
 """Serves vLLM's steps, from raw logits to its `SamplerOutput`."""
 
 from ..._launch.libraries import library
+from ..._ops.drafter_heads import Heads
 from .drafts import Drafter
 from .faults import Faults
 from .part import is_worth_splitting
-from .port import Batch, DraftRows, SamplerOutput, Samplers, Speculator, Stock
+from .port import Batch, DraftProcessors, DraftRows, SamplerOutput, Samplers, Speculator, Stock
 from .slots import (
     COPIED,
     UNKNOWN,
@@ -21,10 +22,17 @@ from .step import Step
 class Plugin:
     """Making one loads the kernels and changes nothing. `install` then cannot fail."""
 
-    def __init__(self, samplers: Samplers, speculator: Speculator | None) -> None:
+    def __init__(
+        self,
+        samplers: Samplers,
+        speculator: Speculator | None,
+        processors: DraftProcessors | None,
+        heads: Heads,
+    ) -> None:
         """`speculator` is None unless it samples its drafts, and the plugin could do that."""
         self.samplers, state = samplers, samplers.state
         library("vllm", state.device).finish_loading()
+        self._processors, self.heads = processors, heads
         self.faults = Faults(samplers)
         self.slots = Slots(samplers)
         self._drafter = None
@@ -39,6 +47,8 @@ class Plugin:
         self.samplers.install(self, self.slots.update, self.serve)
         if self._drafter is not None:
             self._drafter.install()
+        if self._processors is not None:
+            self._processors.install(self.heads)
 
     def end_warm_up(self) -> None:
         self.faults.clear()  # the logits of the warm-up mean nothing
@@ -52,6 +62,7 @@ class Plugin:
             self._warm_up(batch, q, stock)
         else:
             self.faults.report()
+            self.heads.note_step()
         if used & UNKNOWN:
             return None
         if used & VLLM_SAMPLES and not is_worth_splitting(batch, routes & VLLM_SAMPLES > 0):

@@ -15,6 +15,7 @@ from .decoder import Decoder
 from .drafters import Drafter, ModelDrafter
 from .edits import Edits
 from .grammar import Grammar
+from .head import with_draft_head
 from .lengths import Costs, Length
 from .lookup import Lookup
 from .model import Model
@@ -112,8 +113,12 @@ class Loop:
         check_tokenizers(target, draft)
         positions = getattr(draft.config, "max_position_embeddings", None) or last_position + 1
         costs = Costs.on(text.ids.device, draft.cost() / target.cost())
+        # Fixed drafts never change the text. A grammar may allow none of a head's best tokens.
+        model = options.draft_model
+        if model is draft.model and not drawing.samples() and not self._grammars:
+            model = with_draft_head(model)
         return ModelDrafter(
-            Model(options.draft_model, draft, text, min(last_position, positions - 1)),
+            Model(model, draft, text, min(last_position, positions - 1)),
             text,
             min(target.config.vocab_size, draft.config.vocab_size),
             drawing,

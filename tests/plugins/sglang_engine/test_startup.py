@@ -32,17 +32,19 @@ print(len(HookRegistry._patched), "specdec_jit" in sys.modules)
 ALGORITHMS = {"tree": "NGRAM", "dflash": "DFLASH", "selector": "DFLASH"}
 
 
-def start(device, kind="chain", algorithm=None):
+def start(device, kind="chain", algorithm=None, model=None, **more):
     """Run the hook around the making of a scheduler's draft worker."""
     ((_, hook, _),) = HookRegistry._hooks[names.START.replace(":", ".")]
     algorithm = algorithm or ALGORITHMS.get(kind, "EAGLE" if kind in TREES else "DSPARK")
     scheduler = Fields(
         spec_algorithm=SpeculativeAlgorithm[algorithm],
-        tp_worker=Fields(model_runner=Fields(device=device)),
+        tp_worker=Fields(model_runner=Fields(device=device, model=model)),
         draft_worker=1,
         model_config=Fields(vocab_size=3000),
     )
+    vars(scheduler).update(more)
     hook(lambda _: None, scheduler)
+    return scheduler
 
 
 def test_nothing_changes_without_the_switch():

@@ -9,6 +9,7 @@ import scipy.stats
 import transformers
 
 from bench import made_up
+from bench.pair import VARIANTS
 from bench.sglang_probe import Sglang
 from byte_tokenizer import write_tokenizer
 
@@ -96,9 +97,15 @@ def test_greedy_text_equals_stock(engine, extras):
     for prompt in made_up.prompts(3, 20):
         stock, ours = (
             (generate(engine, variant, [prompt] * len(settings), settings, 24), engine.logprobs)
-            for variant in engine.variants
+            for variant in VARIANTS
         )
         assert ours == stock and len(ours[0][0]) >= 9 and bool(ours[1]) == ("logprobs" in extras)
+
+
+def test_the_drafter_reads_a_small_copy_of_the_head(engine):
+    assert bool(engine.ask("heads")) == (engine.name not in ("ngram", "dspark"))
+    if engine.name in ("chain", "tree", "block_rule", "seeded"):
+        assert engine.generate_and_count(made_up.prompts(8, 20), [{"temperature": 0.0}] * 8, 48) > 2
 
 
 def test_sampled_requests_keep_their_grammar(engine):

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from bench.made_up import LOOPBACK
+from specdec_jit._ops import drafter_heads as heads
 
 HAS_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
@@ -148,3 +149,4 @@ if not HAS_GPU:
     interpret_triton()
     pose_as_an_h100()
     start_workers_on_the_cpu()
+    heads.LEAST_BYTES, heads.LEAST_TOKENS_A_ROW = 0, 1  # so that a tiny drafter gets a `DraftHead`

@@ -15,7 +15,7 @@ import oracle
 from helpers import P, Q, follows
 from ops.test_propose import dense
 from specdec_jit import SparseProbs
-from specdec_jit._plugins.vllm import drafts
+from specdec_jit._plugins.core.settings import KEEP
 
 SIZE = 12
 
@@ -62,7 +62,7 @@ def draw(step, logits, is_parallel):
 
 
 def test_no_dense_cache_is_ever_allocated(monkeypatch):
-    monkeypatch.setenv(drafts.KEEP, "5")
+    monkeypatch.setenv(KEEP, "5")
     monkeypatch.delattr(vllms_speculator, "DraftLogitsCache")
     assert loaded().model_runner.speculator.draft_logits.q.ids.shape == (12, DRAFTS, 5)
 
@@ -80,7 +80,7 @@ def test_no_dense_cache_is_ever_allocated(monkeypatch):
     ids=lambda changes: next(iter(changes), "keep=0"),
 )
 def test_what_it_cannot_serve_keeps_the_dense_cache(changes, monkeypatch):
-    monkeypatch.setenv(drafts.KEEP, "" if changes else "0")
+    monkeypatch.setenv(KEEP, "" if changes else "0")
     speculator = loaded(**changes).model_runner.speculator
     assert speculator.draft_logits.values.shape == (12, DRAFTS, SIZE)
     assert "sample_draft" not in vars(speculator)
@@ -111,8 +111,8 @@ def test_all_that_lasts_is_allocated_in_the_pool_that_sleep_frees(changes):
 
 @pytest.mark.parametrize("text", ["-1", "257", "many"])
 def test_a_bad_keep_ends_start_up(text, monkeypatch):
-    monkeypatch.setenv(drafts.KEEP, text)
-    with pytest.raises(ValueError, match=f"{drafts.KEEP} must be a number from 0 to 256"):
+    monkeypatch.setenv(KEEP, text)
+    with pytest.raises(ValueError, match=f"{KEEP} must be a number from 0 to 256"):
         loaded()
 
 
@@ -139,7 +139,7 @@ def test_each_request_is_drafted_under_its_own_settings(is_parallel, scale):
 
 @pytest.mark.parametrize("method", ["standard", "block"])
 def test_the_text_follows_the_target(method, monkeypatch):
-    monkeypatch.setenv(drafts.KEEP, "3")
+    monkeypatch.setenv(KEEP, "3")
     count, padding = 600, [0.0] * (SIZE - len(P))
     p, q = (torch.tensor(law + padding, device=DEVICE).log() for law in (P, Q))
     requests = [Request({"seed": n}) for n in range(count)]

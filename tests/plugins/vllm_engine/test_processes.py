@@ -101,4 +101,5 @@ def test_the_openai_server_with_batch_sharded_sampling(tmp_path):
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()
     assert log.read_text().count("is active") == 1 and "flagged" not in log.read_text()
+    assert "2-bit copy" in log.read_text()
     assert "Batch-sharded sampling enabled" in log.read_text()

@@ -19,7 +19,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler import gather_draft_sample
 import oracle
 from bench import made_up
 from bench.vllm_probe import use_sampler
-from specdec_jit._plugins.vllm.drafts import KEEP
+from specdec_jit._plugins.core.settings import KEEP
 
 SAMPLED = {"draft_sample_method": "probabilistic"}
 ENGINES = {
@@ -59,6 +59,7 @@ def llm(request, tmp_path_factory):
         sleeps = {"enable_sleep_mode": HAS_GPU and request.param == "block rule"}
         engine = engines.start(tmp_path_factory.mktemp("model"), ENGINES[request.param], **sleeps)
     assert engine.collective_rpc("probe_has_lists") == [request.param in ("block rule", "adaptive")]
+    engine.name = request.param
     flagged = runner_of(engine).sampler.specdec_jit.faults.tensor
     yield engine
     assert not flagged.any()
@@ -125,6 +126,21 @@ def test_greedy_text_and_logprobs_equal_stock(llm):
     # second, and rounds differently. The next test compares greedy tokens on the very same logits.
     is_adaptive = runner_of(llm).rejection_sampler.enable_adaptive_verification
     assert len(differing) < len(ours) if is_adaptive else not differing, str(differing)
+
+
+@torch.inference_mode()
+def test_only_the_drafter_reads_a_small_copy_of_the_head(llm):
+    use_sampler(runner := runner_of(llm), "plugin")
+    target, heads = runner.get_model(), runner.sampler.specdec_jit.heads
+    states = target.model.embed_tokens.weight[:4]
+    whole, drafted = (
+        target.compute_logits(states),
+        runner.speculator.compute_draft_logits(states, 0),
+    )
+    assert whole.isfinite().all() and drafted.dtype == whole.dtype
+    assert (drafted.isfinite().sum(-1) == (64 if heads.work() else whole.shape[1])).all()
+    assert torch.equal(drafted.argmax(-1), whole.argmax(-1))
+    assert bool(heads.work()) == (llm.name != "dense cache")
 
 
 class Audit:
@@ -223,7 +239,9 @@ def test_sleep_frees_the_plugins_tables_and_waking_restores_them(llm):
     settings = [{"temperature": 0.0} | EXTRAS[1], {"seed": 3, "top_k": 9} | EXTRAS[1]]
     before = [generate(llm, "plugin", [own])[0].token_ids for own in settings]
     slots, pooled = runner.sampler.specdec_jit.slots, CuMemAllocator.get_instance().pointer_to_data
-    for tensor in (slots.penalties.table, runner.speculator.draft_logits.q.values):
+    ((head, _),) = runner.sampler.specdec_jit.heads._made.values()
+    q = runner.speculator.draft_logits.q
+    for tensor in (slots.penalties.table, q.values, head._copy["fields"]):
         assert any(0 <= tensor.data_ptr() - at < own.handle[1] for at, own in pooled.items())
     llm.sleep()
     llm.wake_up()

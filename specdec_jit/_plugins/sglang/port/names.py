@@ -26,6 +26,8 @@ SELECTOR = SPECULATIVE + "dflash_worker_v2:DFlashWorkerV2._selector_sampling_acc
 DSPARK = SPECULATIVE + "dspark_components.dspark_verify:accept_draft_tokens"
 ACCEPTS = EAGLE, DFLASH, SELECTOR, DSPARK
 
+PROCESSOR = "sglang.srt.layers.logits_processor:LogitsProcessor"
+DFLASH_SAMPLER = SPECULATIVE + "dflash_worker_v2:_DflashDraftSampler"
 REQUEST = SAMPLING + "sampling_params:SamplingParams"
 INFO = SAMPLING + "sampling_batch_info:SamplingBatchInfo"
 FACTS = SAMPLING + "sampling_batch_info:SamplingFacts"

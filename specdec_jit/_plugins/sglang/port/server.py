@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import suppress
 from pkgutil import resolve_name
 from typing import Any
 
@@ -12,6 +13,7 @@ from ...core.engine import UNSET, Unsupported
 from ...core.ranks import Groups
 from . import names
 from .calls import rule_of
+from .heads import DraftProcessors
 
 _CONTEXT, _HOOKS = "sglang.srt.runtime_context:", "sglang.srt.plugins.hook_registry:"
 
@@ -68,6 +70,18 @@ class Server:
         self.vocabulary_size: int = scheduler.model_config.vocab_size
         self.device: str = scheduler.tp_worker.model_runner.device
 
+    def after_warm_up(self, action: Callable[[], None]) -> None:
+        """The drafter has then run, and its graphs have been captured."""
+        if (capture := getattr(self._scheduler, "init_all_cuda_graphs", None)) is None:
+            return action()
+
+        def capture_and_act(*args: Any, **keywords: Any) -> Any:
+            result = capture(*args, **keywords)
+            action()
+            return result
+
+        self._scheduler.init_all_cuda_graphs = capture_and_act
+
     def check(self) -> None:
         applied = resolve_name(_HOOKS + "HookRegistry")._patched
         hooked = (name.replace(":", ".") for name in (names.STAGES, names.COMMIT, *names.ACCEPTS))
@@ -83,6 +97,12 @@ class Server:
     def verifies(self) -> bool:
         """Of a pipeline, only the last stage does."""
         return self._scheduler.draft_worker is not None
+
+    def draft_processors(self) -> DraftProcessors | None:
+        """Return None if the drafter is to keep its whole LM head, or has none."""
+        with suppress(Exception):
+            return DraftProcessors(self._scheduler)
+        return None
 
     def rule(self) -> str:
         return rule_of(resolve_name(_CONTEXT + "get_spec")().speculative_use_block_verification)

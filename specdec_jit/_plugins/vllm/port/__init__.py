@@ -6,6 +6,7 @@ That also checks all that the class will use later, and raises if this vLLM lack
 
 from .batch import Batch, DraftRows, Output, Rows, SamplerOutput, Scores, Stock
 from .calls import Calls
+from .heads import DraftProcessors
 from .names import VLLM
 from .samplers import Samplers
 from .speculator import Speculator
@@ -13,7 +14,7 @@ from .state import Needs, State
 from .worker import Worker, after_each_worker_starts, copy_variables_to_ray_workers
 
 __all__ = [
-    "VLLM", "Batch", "Calls", "DraftRows", "Needs", "Output", "Rows", "SamplerOutput", "Samplers",
-    "Scores", "Speculator", "State", "Stock", "Worker", "after_each_worker_starts",
-    "copy_variables_to_ray_workers",
+    "VLLM", "Batch", "Calls", "DraftProcessors", "DraftRows", "Needs", "Output", "Rows",
+    "SamplerOutput", "Samplers", "Scores", "Speculator", "State", "Stock", "Worker",
+    "after_each_worker_starts", "copy_variables_to_ray_workers",
 ]  # fmt: skip

@@ -28,6 +28,8 @@ BATCH = GPU + "input_batch:InputBatch"
 CONTEXT = GPU + "sample.logits_processor:LogitsContext"
 OUTPUT = GPU + "sample.output:SamplerOutput"
 CACHE = GPU + "spec_decode.draft_logits:DraftLogitsCache"
+PROCESSOR = "vllm.model_executor.layers.logits_processor:LogitsProcessor"
+DSPARK = GPU + "spec_decode.dspark.speculator:DSparkSpeculator"
 
 # The speculators that draw all their drafts in `sample_draft`. Their subclasses may not.
 SPECULATORS = [

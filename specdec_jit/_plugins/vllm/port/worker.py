@@ -12,6 +12,7 @@ from ...._jit.spec import OLDEST_ARCH
 from ...core.engine import UNSET, Unsupported
 from ...core.ranks import Groups
 from . import names
+from .heads import DraftProcessors
 from .samplers import Samplers
 from .speculator import Speculator
 
@@ -70,6 +71,12 @@ class Worker:
             is_shared = runner.parallel_config.enable_batch_sharded_sampling or runner.pcp_manager
             if f"{kind.__module__}:{kind.__name__}" in names.SPECULATORS and not is_shared:
                 return Speculator(runner.speculator)
+        return None
+
+    def draft_processors(self) -> DraftProcessors | None:
+        """Return None if the drafter is to keep its whole LM head, or has none."""
+        with suppress(Exception):
+            return DraftProcessors(self._worker.model_runner)
         return None
 
     def samplers(self) -> Samplers | None:
