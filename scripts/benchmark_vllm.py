@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Time vLLM's own sampler beside the specdec_jit plugin, in one running engine.
+"""Time stock vLLM beside vLLM with the specdec_jit plugin. Both engines run on one GPU.
 
     benchmark_vllm.py --model Qwen/Qwen3-8B --engine '{"speculative_config": {...}}'
     benchmark_vllm.py --made-up 8b
@@ -9,7 +9,6 @@ docs/performance.md has the method.
 
 import argparse
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -23,31 +22,40 @@ class Vllm:
 
         model = made_up.vllm_arguments(args.made_up, folder) if args.made_up else {}
         options = {"model": args.model, "max_num_seqs": max(args.batches)} | model
+        options |= {"gpu_memory_utilization": 0.4, "disable_log_stats": False}
         for name, value in args.engine.items():
             options[name] = options.get(name, {}) | value if isinstance(value, dict) else value
         self._llm = LLM(**options, worker_extension_cls="bench.vllm_probe.Probe")
         if args.made_up:
             self._llm.collective_rpc("probe_plant_weights")
-        has_lists = self._llm.collective_rpc("probe_has_lists")[-1]
-        self.variants: tuple[str, ...] = ("plugin",) if has_lists else engines.VARIANTS
 
     def watch(self, variant: str, requests: int, profiles: bool) -> None:
         self._llm.collective_rpc("probe_start", args=(variant, requests, profiles))
 
-    def generate(
+    def generate_and_count(
         self, prompts: list[list[int]], requests: list[dict[str, Any]], tokens: int
-    ) -> Any:
+    ) -> float:
         from vllm import SamplingParams
 
         settings = [SamplingParams(**own, max_tokens=tokens, ignore_eos=True) for own in requests]
         texts = [{"prompt_token_ids": ids} for ids in prompts]
-        return self._llm.generate(texts, settings, use_tqdm=False)
+        before = self._drafts()
+        self._llm.generate(texts, settings, use_tqdm=False)
+        steps, accepted = (now - then for now, then in zip(self._drafts(), before, strict=True))
+        return 1 + accepted / max(steps, 1)
 
     def figures(self) -> dict[str, list[float]]:
         return self._llm.collective_rpc("probe_stop")[-1]
 
+    def close(self) -> None:
+        self._llm.llm_engine.engine_core.shutdown()
+
+    def _drafts(self) -> list[int]:
+        """How often a request's drafts have been verified, and how many have stood."""
+        metrics = self._llm.get_metrics()
+        names = "vllm:spec_decode_num_drafts", "vllm:spec_decode_num_accepted_tokens"
+        return [sum(own.value for own in metrics if own.name == name) for name in names]
+
 
 if __name__ == "__main__":
-    arguments = engines.parser(__doc__).parse_args()
-    with tempfile.TemporaryDirectory() as configurations:
-        engines.report(Vllm(arguments, Path(configurations)), arguments)
+    engines.report(Vllm, engines.parser(__doc__).parse_args())

@@ -1,18 +1,18 @@
-"""Times an engine's own sampler and the plugin in turns, for benchmark_{vllm,sglang}.py."""
+"""Times a stock engine and one with the plugin in turns, for benchmark_{vllm,sglang}.py."""
 
 import argparse
-import gc
 import json
 import math
 import re
 import statistics
-import time
 from collections.abc import Iterator
+from contextlib import closing
 from itertools import cycle, islice, product
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from . import made_up
+from .pair import VARIANTS, Pair, Start
 
 FILTERED = {"temperature": 0.7, "top_k": 20, "top_p": 0.9}
 GREEDY = {"temperature": 0.0}
@@ -33,15 +33,14 @@ SETTINGS: dict[str, tuple[dict[str, Any], dict[str, Any], int]] = {
     "logprobs, 1 in 16": (FILTERED, LOGPROBS, 16),
     "logprobs greedy, 1 in 2": (GREEDY, LOGPROBS, 2),
 }
-VARIANTS = ("stock", "plugin")
 Case = tuple[str, int]  # a setting and a batch size
 Figure = tuple[str, str, list[float]]  # the variant, the column, and its values
 COLUMNS = {
     "gpu_us": "{:.1f}",
-    "draft_us": "{:.1f}",
     "launches": "{:.0f}",
     "host_us": "{:.0f}",
     "step_ms": "{:.2f}",
+    "tokens_per_step": "{:.3f}",
     "tokens_per_s": "{:.0f}",
     "short_tokens_per_s": "{:.0f}",
 }
@@ -49,36 +48,16 @@ _THROUGHPUTS = "tokens_per_s", "short_tokens_per_s"
 _PROFILED_TOKENS = 32
 
 
-class Engine(Protocol):
-    variants: tuple[str, ...]
-
-    def watch(self, variant: str, requests: int, profiles: bool) -> None:
-        """Switch to a variant, and time the steps in which this many requests all decode."""
-
-    def generate(
-        self, prompts: list[list[int]], requests: list[dict[str, Any]], tokens: int
-    ) -> Any:
-        """The settings have vLLM's names."""
-
-    def figures(self) -> dict[str, list[float]]:
-        """Those of `Stopwatch.stop`, since `watch`."""
-
-
 def run_turns(
-    engine: Engine, case: Case, tokens: int, rounds: int = 1, profiles: bool = False
+    pair: Pair, case: Case, tokens: int, rounds: int = 1, profiles: bool = False
 ) -> Iterator[Figure]:
     """Generate with each variant in each round. They alternate in going first, as clocks drift."""
     setting, batch = case
     common, special, step = SETTINGS[setting]
     requests = [common | (special if n % step == 0 else {}) for n in range(batch)]
-    variants = engine.variants
-    for variant in islice(cycle(variants + variants[::-1]), rounds * len(variants)):
-        engine.watch(variant, batch, profiles)
-        start = time.perf_counter()
-        engine.generate(made_up.prompts(batch, 32), requests, tokens)
-        if not profiles:
-            yield variant, "tokens_per_s", [batch * tokens / (time.perf_counter() - start)]
-        for name, values in engine.figures().items():
+    for variant in islice(cycle(VARIANTS + VARIANTS[::-1]), rounds * len(VARIANTS)):
+        figures = pair.turn(variant, made_up.prompts(batch, 32), requests, tokens, profiles)
+        for name, values in figures.items():
             yield variant, name, values
 
 
@@ -88,35 +67,34 @@ def gain(figures: dict[str, list[float]]) -> tuple[float, float]:
     return statistics.mean(gains), statistics.stdev(gains) / len(gains) ** 0.5
 
 
-def measure(engine: Engine, args: argparse.Namespace) -> dict[Case, dict[str, Any]]:
+def measure(pair: Pair, args: argparse.Namespace) -> dict[Case, dict[str, Any]]:
     """Return each case's values, by column and then by variant."""
     cases = list(product(filter(re.compile(args.only).search, SETTINGS), args.batches))
     figures: dict[Case, dict[str, Any]] = {
-        case: {name: {variant: [] for variant in engine.variants} for name in COLUMNS}
-        for case in cases
+        case: {name: {variant: [] for variant in VARIANTS} for name in COLUMNS} for case in cases
     }
     for case in cases:
-        list(run_turns(engine, case, 8))  # warms up
-        for variant, name, values in run_turns(engine, case, args.tokens, args.rounds):
+        list(run_turns(pair, case, 8))  # warms up
+        for variant, name, values in run_turns(pair, case, args.tokens, args.rounds):
             figures[case][name][variant] += values
-        for variant, name, values in run_turns(engine, case, args.short_tokens, 2 * args.rounds):
+        for variant, name, values in run_turns(pair, case, args.short_tokens, 2 * args.rounds):
             figures[case]["short_tokens_per_s"][variant] += values * (name == "tokens_per_s")
     # The profiler comes last, as launches stay slower in a process once it has run there.
     for case in cases:
-        for variant, name, values in run_turns(engine, case, _PROFILED_TOKENS, profiles=True):
+        for variant, name, values in run_turns(pair, case, _PROFILED_TOKENS, profiles=True):
             figures[case][name][variant] += values
     return figures
 
 
-def report(engine: Engine, args: argparse.Namespace) -> None:
-    gc.freeze()  # A full collection would stall whichever turn it fell into.
-    figures = measure(engine, args)
-    print(f"{' / '.join(engine.variants):32}", *(f"{name:>18}" for name in COLUMNS), "  gains, %")
+def report(start: Start, args: argparse.Namespace) -> None:
+    with closing(Pair(start, args)) as pair:
+        figures = measure(pair, args)
+    print(f"{' / '.join(VARIANTS):32}", *(f"{name:>18}" for name in COLUMNS), "  gains, %")
     rows = {f"{setting} B={batch}": row for (setting, batch), row in figures.items()}
     for label, row in rows.items():
         medians = {name: map(_median, row[name].values()) for name in COLUMNS}
         cells = [" / ".join(map(form.format, medians[name])) for name, form in COLUMNS.items()]
-        if engine.variants == VARIANTS and args.rounds > 1:
+        if args.rounds > 1:
             cells += ["{:+.1f} ± {:.1f}".format(*gain(row[name])) for name in _THROUGHPUTS]
         print(f"{label:32}", *(f"{cell:>18}" for cell in cells), flush=True)
     if args.json:
@@ -137,6 +115,9 @@ def parser(description: str) -> argparse.ArgumentParser:
     model.add_argument("--made-up", choices=made_up.SHAPES, help="made-up weights, 3 drafts")
     made.add_argument(
         "--engine", type=json.loads, default={}, help="more of the engine's arguments, as JSON"
+    )
+    made.add_argument(
+        "--start-together", action="store_true", help="for engines whose KV cache has a fixed size"
     )
     made.add_argument("--batches", type=int, nargs="+", default=[1, 32, 128])
     made.add_argument("--only", default="", metavar="REGEX", help=f"of {'; '.join(SETTINGS)}")

@@ -23,6 +23,7 @@ LOOPBACK = {
 # Vocabulary, hidden size, feed-forward size, layers, attention heads and key-value heads.
 SHAPES = {
     "8b": (128256, 4096, 14336, 32, 32, 8),
+    "4b": (248320, 2560, 9216, 32, 16, 4),
     "0.6b": (151936, 1024, 3072, 28, 16, 8),
     "small": (50304, 1024, 1024, 2, 8, 8),
     "tiny": (512, 256, 64, 1, 2, 2),
@@ -101,6 +102,12 @@ def plant_weights(target: Any, draft: Any) -> None:
         head.add_(embedding[torch.randperm(tokens, device=head.device)], alpha=logit / width)
     if draft:
         draft.model.fc.weight.copy_(torch.eye(width, 2 * width))  # it sees only the token
+
+
+def follow_weights(heads: Any) -> None:
+    """Pass as many steps as the plugin's draft heads take to notice new weights."""
+    for _ in range(16):
+        heads.note_step()
 
 
 def prompts(count: int, length: int, vocabulary: int = 500) -> list[list[int]]:

@@ -9,14 +9,11 @@ from typing import Any
 import torch
 
 from . import made_up
-from .engines import VARIANTS
 from .stopwatch import Stopwatch
 
 
 class Sglang:
     """`folder` is for files that the two processes share. `plants` overwrites dummy weights."""
-
-    variants: tuple[str, ...] = VARIANTS
 
     def __init__(self, options: dict[str, Any], folder: Path, plants: bool) -> None:
         os.environ.update(made_up.LOOPBACK, SPECDEC_JIT_PLUGIN="1")
@@ -47,8 +44,18 @@ class Sglang:
             top_logprobs_num=tops,
         )
 
+    def generate_and_count(
+        self, prompts: list[list[int]], requests: list[dict[str, Any]], tokens: int
+    ) -> float:
+        counts = [own["meta_info"] for own in self.generate(prompts, requests, tokens)]
+        emitted = sum(own["completion_tokens"] - 1 for own in counts)
+        return emitted / sum(own["spec_verify_ct"] for own in counts)
+
     def figures(self) -> dict[str, list[float]]:
         return self.ask("figures")
+
+    def close(self) -> None:
+        self.engine.shutdown()
 
     def ask(self, method: str) -> Any:
         self.engine.collective_rpc(method)
@@ -65,6 +72,7 @@ class _Probe:
         is_eagle = scheduler.spec_algorithm.is_eagle()
         draft = scheduler.draft_worker.draft_worker.draft_runner.model if is_eagle else None
         made_up.plant_weights(scheduler.tp_worker.model_runner.model, draft)
+        made_up.follow_weights(self._plugin.heads)
 
     def reseed(self, _: Any) -> None:
         torch.manual_seed(0)
@@ -75,6 +83,9 @@ class _Probe:
 
     def figures(self, _: Any) -> dict[str, list[float]]:
         return self.stopwatch.stop()
+
+    def heads(self, _: Any) -> str:
+        return self._plugin.heads.work()
 
     def faults(self, _: Any) -> list[int]:
         return self._plugin.faults.tensor.tolist()

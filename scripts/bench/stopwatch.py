@@ -1,6 +1,5 @@
 """Runs inside an engine's worker, and times the way from logits to tokens in each step."""
 
-import re
 import statistics
 import time
 from itertools import pairwise
@@ -10,8 +9,6 @@ import torch
 
 # A kernel that does nothing, launched before and after the sampler to find it in a profile.
 _MARKER = "spin_kernel"
-# The kernels that turn draft logits into drafts: ours, and the engines' own.
-_DRAWS = re.compile("specdec_propose|gumbel|argmax", re.IGNORECASE)
 
 
 class Stopwatch:
@@ -49,11 +46,9 @@ class Stopwatch:
         events = _events_on_the_main_stream(self._profile)
         markers = [n for n, (name, _) in enumerate(events) if _MARKER in name]
         calls = [events[a + 1 : b] for a, b in zip(markers[::2], markers[1::2], strict=True)]
-        between = [events[a + 1 : b] for a, b in zip(markers[1::2], markers[2::2], strict=False)]
         return {
             "gpu_us": [sum(us for _, us in call) for call in calls],
             "launches": list(map(len, calls)),
-            "draft_us": [sum(us for name, us in own if _DRAWS.search(name)) for own in between],
         }
 
 

@@ -37,6 +37,7 @@ class Probe:
     def probe_plant_weights(self) -> None:
         runner = self.model_runner
         made_up.plant_weights(runner.get_model(), runner.get_draft_model())
+        made_up.follow_weights(runner.sampler.specdec_jit.heads)
 
     def probe_has_lists(self) -> bool:
         """Whether the drafts come with a sparse q, which vLLM's own sampler cannot read."""
