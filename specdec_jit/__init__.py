@@ -21,6 +21,7 @@ from ._types.logprobs import Logprobs
 from ._types.probs import DenseProbs, SparseProbs
 from ._types.result import Finish, Status, VerifyResult
 from ._types.sampling import Sampling
+from ._types.tuner import DraftTuner
 from ._types.vocabulary import DraftVocabulary
 
 __version__ = "0.2.0"
@@ -29,6 +30,7 @@ __all__ = [
     "Compaction",
     "DenseProbs",
     "DraftHead",
+    "DraftTuner",
     "DraftVocabulary",
     "Finish",
     "Logprobs",

@@ -53,6 +53,10 @@ def verify_chain(
     """
     shard = Shard("local_logits", local_logits, group, vocabulary_size)
     settings, rest = options_of(verify.verify_chain, options | {"draft_logits": draft_logits})
+    if rest.get("tuner") is not None:
+        raise ValueError(
+            "tuner needs whole rows on every rank, so gather them for the unsharded call"
+        )
     return Batch(shard, {"draft_tokens": draft_tokens}, settings, rest).verify()
 
 

@@ -26,6 +26,9 @@ constexpr int kNodeBytes = 56;                          // a `Node`
 constexpr int kNoteBytes = 16;                          // a stripe's entry in `Batch::notes`
 constexpr int kTileHistoryBytes = 6 * kTileSize + 128;  // a `TileHistory`
 constexpr int kShardBestBytes = 16;                     // a `ShardBest`
+constexpr int kNodeTuningBytes = 268;                   // a `NodeTuning`
+constexpr int kNotedListBytes = 524;                    // a `NotedList`
+constexpr int kDescribedRowBytes = 268;                 // a `DescribedRow`
 
 // specdec_jit.Status and specdec_jit.Finish describe these two.
 enum Status : int {

@@ -1,7 +1,7 @@
 // A table of fields for each export of the adapters and the plugins. abi/ops.h explains the form.
 #pragma once
 
-#include "ffi/values.h"
+#include "abi/ops.h"
 
 namespace specdec::fields {
 
@@ -137,6 +137,18 @@ struct sglang_penalties {
   Made out_stop_tokens{in, "out_stop_tokens"};
 };
 
+struct sglang_draft_rows {
+  Values& in;
+  Made draft_logits{in, "draft_logits"};  // [rows, V] or [B, M, V]
+  Read draft_ids{in, "draft_ids"};        // like those, if they are lists
+  Own target_ids{in, "target_ids"};
+  Read slots{in, "slots"};
+  Own penalty_indices{in, "penalty_indices"};
+  Own tables{in, "tables"};
+  Read draft_tokens{in, "draft_tokens"};
+  Written positions{in, "positions"};
+};
+
 struct SglangResult {
   Values& in;
   Own tokens{in, "tokens"};
@@ -195,6 +207,8 @@ struct vllm_verify {
   Own draft_ids{in, "draft_ids"};
   Read row_mapping{in, "row_mapping"};
   Read inverse_row_mapping{in, "inverse_row_mapping"};
+  Lessons lessons{in};
+  Own teaches{in, "teaches"};
   Own is_described{in, "is_described"};
   Own logprobs_of{in, "logprobs_of"};
   Own top{in, "top"};

@@ -26,6 +26,20 @@ struct Vocabulary {
   Own target_ids{in, "draft_vocabulary"};     // for each column
 };
 
+// A `DraftTuner`.
+struct Tuning {
+  Values& in;
+  Made tunings{in, "tuner"};
+  Made noted_lists{in, "tuner"};
+};
+
+struct Lessons {
+  Values& in;
+  Tuning tuning{in};
+  Own tuner_slots{in, "tuner_slots"};
+  Made described{in, "described"};
+};
+
 struct Verification {
   Values& in;
   Read target_logits{in, "target_logits"};
@@ -65,6 +79,7 @@ struct Verification {
   Written out_top_logprobs{in, "out.top_logprobs"};
   Written out_entropy{in, "out.entropy"};
   Made notes{in, "notes"};
+  Lessons lessons{in};
 };
 
 // ops/verify
@@ -124,7 +139,10 @@ struct propose {
   Own children{in, "children"};
   Own drafting{in, "drafting"};
   Own is_store{in, "is_store"};  // the lists go by slot and node, and not by request and row
+  Tuning tuning{in};
   Own offsets_go_by_row{in, "offsets_go_by_row"};
+  Own offsets_precede_drafts{in, "offsets_precede_drafts"};  // and are not those of the step
+  Own settings_are_sglangs{in, "settings_are_sglangs"};
   Own no_token{in, "no_token"};  // stands for a child that could not be drawn
   Made out_drafts{in, "out_drafts"};
   Written out_ids{in, "out.ids"};

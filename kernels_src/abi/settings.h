@@ -45,7 +45,8 @@ enum class Needs : uint8_t {
   ROW(kFrequencyPenalty,  "frequency_penalty",  kPenalty,   0,         kHistory)   \
   ROW(kHistory,           "history",            kOther,     0,         kNothing)   \
   ROW(kBiasIds,           "bias_ids",           kOther,     0,         kEdits)     \
-  ROW(kBiasValues,        "bias_values",        kOther,     0,         kNothing)
+  ROW(kBiasValues,        "bias_values",        kOther,     0,         kNothing)   \
+  ROW(kDraftInvariant,    "draft_invariant",    kInteger,   0,         kNothing)
 // clang-format on
 
 // The drafter's temperature is read like a setting, but it is not a field of `Sampling`.

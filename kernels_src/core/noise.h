@@ -89,8 +89,10 @@ struct Noise {
   }
 
   SPECDEC_INLINE float boost_of(uint32_t entrant, int level) const {
-    const Words w = words(level + 1 << 16 | (level == 0 ? entrant % kLanes : entrant));
-    const int word = level == 0 ? entrant / kLanes : 0;
+    const bool is_second = level == 1 && stream & kBackup;
+    const Words w = Noise{key, position, is_second ? stream & ~kBackup : stream}.words(
+        level + 1 << 16 | (level == 0 ? entrant % kLanes : entrant));
+    const int word = level == 0 ? entrant / kLanes : is_second;
     return boost(word == 0 ? w.x : word == 1 ? w.y : word == 2 ? w.z : w.w);
   }
 

@@ -61,6 +61,7 @@ struct OneLane {
     each(count, [&](int i) { use(i, load(i)); });
   }
 
+  static int add(int& place, int value) { return std::exchange(place, place + value); }
   static int exchange(int& place, int value) { return std::exchange(place, value); }
 
   template <class Value, class Put>

@@ -82,6 +82,7 @@ struct Request {
       draft_scale =
           batch.draft.first.holds_probabilities ? 1.f : scale_of(values.real[kDraftTemperature]);
     }
+    if (values.integer[kDraftInvariant]) draft_scale = 0.f;
   }
 };
 

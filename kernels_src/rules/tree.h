@@ -119,6 +119,7 @@ struct Siblings {
 //   fastest(count, speed)    the lowest index of the highest speed, or kNone if all are 0
 //   gather(count, load, use) use(i, load(i)) for every index, with several loads in flight
 //   exchange(place, value)   stores the int atomically, and returns what was there
+//   add(place, value)        likewise adds it. All items of a task see their additions in order.
 //   scan(count, value, put)  put(i, the sum of the values up to and including that of i)
 //   store(place, value)      a write that all lanes see afterwards
 template <class Lanes>

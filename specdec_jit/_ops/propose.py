@@ -10,6 +10,7 @@ from .._launch.gate import expect_main
 from .._types.logits import SparseLogits
 from .._types.probs import LONGEST_LIST, USUAL_KEEP, DenseProbs, Probs, SparseProbs, expect_keep
 from .._types.sampling import Ints, Sampling, as_int64, settings_of
+from .._types.tuner import DraftTuner, tuner_fields
 from .._types.vocabulary import DraftVocabulary, vocabulary_fields
 from .seeds import complete_seed, is_greedy
 from .verify import drafting_code
@@ -32,6 +33,7 @@ def propose(
     draft_vocabulary: DraftVocabulary | None = None,
     draft_tokens: torch.Tensor | None = None,
     parents: torch.Tensor | None = None,
+    tuner: DraftTuner | None = None,
     generator: torch.Generator | None = None,
     enable_pdl: bool | None = False,
 ) -> tuple[torch.Tensor, Any]:
@@ -61,6 +63,8 @@ def propose(
             and the settings all have the target's ids.
         draft_tokens, parents: the step's drafts so far, for penalties to count: [B, K] for a chain,
             or a tree's `tokens` and `parents`. Without them drafts are still exact.
+        tuner: scales the temperature of a chain's drafts. Top-p is then a share of the `keep`
+            likeliest tokens. Give the verification the same one.
 
     Returns:
         The drafts, int32 [B] or [B, M], with one more dimension for `children`. A draft is -1 if no
@@ -96,6 +100,16 @@ def propose(
             "out is needed for slots, since the verification reads q by slot. Make a store with"
             " SparseProbs.empty or DenseProbs.empty."
         )
+    if "draft_invariant" in fields and fields.get("seed") is None:
+        raise ValueError(
+            "seed is needed for draft_invariant, as the drafts share its random numbers"
+        )
+    if tuner is not None:
+        if keep == 0 or count > 1:
+            raise ValueError(
+                "tuner is for chains that are drawn from lists: keep above 0, one child"
+            )
+        fields |= tuner_fields(tuner)
     if node is None:
         node = _only_node(fields, rows, out)
     complete_seed(fields, generator, logits)
@@ -160,9 +174,11 @@ def _only_node(settings: Fields, rows: torch.Size, out: Probs | None) -> int:
         nodes, count = expect_main("out", out[0]).shape[1:-1] or (1,), rows[1:] or (1,)
         # Room for one node may be a single column of the step's store.
         is_clear = nodes == count and (is_clear or count != (1,))
+    if "tunings" in settings:
+        is_clear = is_clear and settings["tunings"].shape[0] == (rows[1:] or (1,))[0]
     if not is_clear:
         raise ValueError(
-            "node is needed with a seed or with out. Pass j for a chain's draft j, or 0 for all its"
-            " drafts at once: calls with the same node would draw with the same random numbers."
+            "node is needed with a seed, out or tuner. Pass j for a chain's draft j, or 0 for all"
+            " its drafts at once: calls with the same node would draw with the same random numbers."
         )
     return 0

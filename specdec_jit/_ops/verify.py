@@ -21,6 +21,7 @@ from .._types.sampling import (
     UnsetFloat,
     settings_of,
 )
+from .._types.tuner import DraftTuner, lesson_fields
 from .._types.vocabulary import DraftVocabulary, vocabulary_fields
 from .drawn import restored_drafts
 from .seeds import complete_seed
@@ -62,6 +63,7 @@ def verify_chain(
     generator: torch.Generator | None = None,
     enable_pdl: bool | None = False,
     sampling: Sampling | None = None,
+    tuner: DraftTuner | None = None,
 ) -> VerifyResult:
     """Decide which drafts stand and which token follows them, in one launch.
 
@@ -97,6 +99,7 @@ def verify_chain(
         slots: [B]. Request b then takes entry `slots[b]` of every setting tensor, of `stop_tokens`
             and of the draft rows, which all have an entry per slot.
         generator: draws the seed if there is none; by default torch's own for the device.
+        tuner: the one that `propose` has used, which then learns in two further launches.
         enable_pdl: use programmatic dependent launch. If the next kernel does too, it must wait for
             this one before it reads the result. No effect before sm_90 or on the CPU.
 
@@ -113,7 +116,7 @@ def verify_chain(
         draft_temperature=draft_temperature, draft_vocabulary=draft_vocabulary, cu_rows=cu_rows,
         rule=rule, typical_threshold=typical_threshold, typical_alpha=typical_alpha,
         logprobs=logprobs, out=out, token_bitmask=token_bitmask, slots=slots, generator=generator,
-        enable_pdl=enable_pdl,
+        enable_pdl=enable_pdl, tuner=tuner,
     )  # fmt: skip
 
 
@@ -212,6 +215,7 @@ def run_verification(
     slots: torch.Tensor | None = None,
     generator: torch.Generator | None = None,
     enable_pdl: bool | None = False,
+    tuner: DraftTuner | None = None,
 ) -> VerifyResult:
     """Add the options of `verify_chain` to `fields`, which has the settings and the drafts.
 
@@ -240,6 +244,10 @@ def run_verification(
         fields["draft_temperature"] = draft_temperature
     if draft_vocabulary is not None:
         fields |= vocabulary_fields(draft_vocabulary)
+
+    if tuner is not None:
+        requests, nodes = _shape_of(fields)
+        fields |= lesson_fields(tuner, requests * nodes)
 
     if type(logprobs) is not bool and not isinstance(logprobs, Logprobs):
         logprobs = _as_flag(logprobs)

@@ -9,7 +9,8 @@ from .._types.probs import DenseProbs
 from .draft import DRAW
 
 _KEEP = Export("drawn", "keep_rows")
-_OF_THE_CALL = "slots", "temperature", "seed", "offset", "drafting"
+_OF_THE_DRAW = "seed", "offset", "draft_invariant"
+_OF_THE_CALL = "slots", "temperature", "drafting", *_OF_THE_DRAW
 
 
 def draw_from_rows(call: Fields, out: DenseProbs | None, pdl: object) -> DenseProbs:
@@ -31,7 +32,7 @@ def draw_from_rows(call: Fields, out: DenseProbs | None, pdl: object) -> DensePr
     fields = {"temperature": 1.0} | {name: call[name] for name in _OF_THE_CALL if name in call}
     fields |= {"draft_logits": rows, "nodes": nodes}
     DRAW.launch(fields | {"count": count, "out": drafts.view(-1, count)}, pdl, writes_ours=True)
-    fields = {name: value for name, value in fields.items() if name not in ("seed", "offset")}
+    fields = {name: value for name, value in fields.items() if name not in _OF_THE_DRAW}
     fields |= {"is_store": out is not None, "drafts": drafts.view(*rows.shape[:2], count)}
     fields |= {"out_log_weights": kept.log_weights, "out_drawn": kept.drawn}
     _KEEP.launch(fields, pdl, writes_ours=out is None)

@@ -73,6 +73,9 @@ class Sampling:
             path to that row count as output too.
         bias_ids: [M] or [B, M], padded with -1. M is at most 4096.
         bias_values: like `bias_ids`: what is added to each of those logits. -inf bans the token.
+        draft_invariant: makes a seeded text the same whatever drafts it gets, and the same as with
+            none. The drafts are verified as fixed ones, and `propose` draws them with the target's
+            own random numbers. They then stand more often than the argmax, but less than otherwise.
     """
 
     temperature: Floats = 1.0
@@ -91,6 +94,7 @@ class Sampling:
     history: "TokenHistory | None" = None
     bias_ids: torch.Tensor | None = None
     bias_values: torch.Tensor | None = None
+    draft_invariant: bool | torch.Tensor = False
 
     _prepared = None  # until all the attributes are set
 
@@ -116,10 +120,11 @@ class _Prepared:
         self.vetted: tuple[list[int] | None, Fields] = None, {}  # for tensors at these addresses
         values = [getattr(sampling, name) for name in abi.SETTINGS]
         # A numpy array with no dimensions has become a number, but may still change in place.
-        self.has_arrays = any([not isinstance(v, _NO_ARRAYS) for v in values])
+        self.is_converted = any([not isinstance(v, _NO_ARRAYS) for v in values])
+        self.is_converted |= getattr(sampling.draft_invariant, "dtype", None) is torch.bool
 
     def current(self, sampling: Sampling) -> Fields:
-        if self.has_arrays:
+        if self.is_converted:
             return _fields_of(sampling)
         if torch.compiler.is_compiling() or is_in_torch_dispatch_mode():
             return self.fields.copy()
@@ -151,6 +156,11 @@ def _fields_of(sampling: Sampling) -> Fields:
             if type(value) is type(default) and value == default:
                 continue
         fields[name] = as_int64(name, value)
+    invariant = fields.pop("draft_invariant", False)
+    if isinstance(invariant, torch.Tensor) and invariant.dtype is torch.bool:
+        invariant = invariant.int()
+    if invariant is not False:
+        fields["draft_invariant"] = 1 if invariant is True else invariant
     return fields
 
 

@@ -91,6 +91,13 @@ def remembered(log_weights, drawn, **arguments):
     return s.verify_tree(**arguments, draft_probs=s.DenseProbs(log_weights, drawn), **NUMBERS)
 
 
+def tuned(draft_logits, target_logits, draft_invariant):
+    tuner, sampling = s.DraftTuner(2), s.Sampling(**NUMBERS, draft_invariant=draft_invariant)
+    drafts, q = s.propose(draft_logits, 0, sampling=sampling, tuner=tuner)
+    result = s.verify_chain(target_logits, drafts, draft_probs=q, sampling=sampling, tuner=tuner)
+    return result, tuner.scales
+
+
 def proposals():
     logits, parents = torch.randn(BATCH, 2, SIZE), torch.tensor(PARENTS)
     layer = {"draft_logits": logits, "node": parents[3:], "children": 2, "drafting": "mixed"}
@@ -105,10 +112,15 @@ def proposals():
     drafts, q = s.propose(rows, sampling=s.Sampling(), keep=0)
     tree = {"target_logits": rows, "tokens": drafts.roll(1, 1), "parents": torch.tensor([-1, 0])}
     tree |= {"drafting": "with_replacement", "cu_rows": None}
+    invariant = {"draft_invariant": torch.arange(BATCH) % 2}
     return [
         (s.propose, bound(layer | random_edits(logits) | {"seed": 5, "offset": 0})),
         (s.propose, bound(row | vocabulary | {"generator": None})),
         (s.propose, bound(whole | vocabulary | {"seed": 5, "offset": 0, "keep": 0})),
+        (
+            tuned,
+            {"draft_logits": rows, "target_logits": rows.repeat(1, 2, 1)[:, :3] * 3} | invariant,
+        ),
         (stored, store._asdict() | by_slot),
         (stored_whole, s.DenseProbs.empty(BATCH, 3, SIZE)._asdict() | by_slot),
         (remembered, q._asdict() | tree | {"slots": torch.arange(BATCH)}),

@@ -153,6 +153,13 @@ struct WarpLanes {
     __syncwarp();
   }
 
+  SPECDEC_INLINE static int add(int& place, int value) {
+    __threadfence();
+    const int before = atomicAdd(&place, value);
+    __threadfence();
+    return before;
+  }
+
   SPECDEC_INLINE static int exchange(int& place, int value) { return atomicExch(&place, value); }
 
   template <class Value, class Put>

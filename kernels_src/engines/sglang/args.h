@@ -6,8 +6,9 @@
 
 #include "core/history.h"
 #include "core/launch.h"
+#include "core/narrow.h"
 #include "core/views.h"
-#include "rules/tree.h"
+#include "rules/edits.h"
 
 namespace specdec {
 
@@ -74,6 +75,62 @@ struct SglangPenalties {
     Lanes::each(stop_count, [&](int i) {
       const int64_t token = missing ? stop_ids[index * stop_count + i] : kNone;
       stops[request * stop_count + i] = token < vocabulary_size ? int32_t(token) : kNone;
+    });
+  }
+};
+
+// An item is a tile of a row of draft logits. Applies the penalties to it in place.
+struct SglangDraftRows {
+  // SGLang moves its tables when they grow, so a CUDA graph has to look up where they are.
+  struct Tables {
+    const int32_t* counts;
+    const float* parameters;
+    int64_t capacity, vocabulary_size;
+  };
+
+  Rows logits;
+  int rows;            // per request
+  IdLists ids;         // null unless the rows are lists
+  Ids target_ids;      // null unless the drafter has a smaller vocabulary
+  Ids slots, indices;  // the second are those in the tables, by slot
+  int64_t slot_count;
+  const Tables* tables;
+  Ids drafts;  // of the step so far
+  int draft_count;
+  Ids positions;  // if given, each is advanced
+
+  template <class Lanes>
+  SPECDEC_INLINE void apply(int64_t item) const {
+    const uint32_t tiles = tile_count(logits.first.size), number = uint32_t(item) / tiles;
+    const int first = uint32_t(item) % tiles * kTileSize, row = number % rows,
+              request = number / rows;
+    const Tables own = *tables;
+    Lanes::each(positions.data && first == 0 && row == 0,
+                [&](int) { positions.set(request, 0, positions.get(request, 0) + 1); });
+    const int64_t slot = own.capacity ? slots.get(request, 0) : kNone;
+    const int64_t index = uint64_t(slot) < uint64_t(slot_count) ? indices.get(slot, 0) : kNone;
+    if (uint64_t(index) >= uint64_t(own.capacity)) return;
+
+    const auto parameter = [&](int n) { return own.parameters[n * own.capacity + index]; };
+    const float repetition = fmaxf(parameter(2), FLT_MIN);
+    const Penalties penalties{repetition, exact_reciprocal(repetition), parameter(1), parameter(0)};
+    const Row target = logits.at(request, row);
+    struct Counted {
+      int64_t token;
+      int count;
+    };
+    const auto count_at = [&](int place) {
+      int64_t token = ids.entries.data ? ids.at(request, row).get(0, first + place) : first + place;
+      if (target_ids.data && token >= 0) token = target_ids.get(token, 0);
+      const bool exists = uint64_t(token) < uint64_t(own.vocabulary_size);
+      return Counted{token, exists ? own.counts[index * own.vocabulary_size + token] : 0};
+    };
+    Lanes::gather(lesser(kTileSize, target.size - first), count_at, [&](int place, Counted seen) {
+      for (int n = 0; n < draft_count; ++n) seen.count += drafts.get(request, n) == seen.token;
+      if (seen.count == 0) return;
+      const float logit =
+          penalties.apply(target.logit(first + place), {0}, seen.count, Convention::kSglang);
+      store_narrowed(target, first + place, logit);
     });
   }
 };
@@ -147,8 +204,8 @@ struct SglangBlockOutputs {
   }
 };
 
-using SglangTask =
-    std::variant<SglangParents, SglangPenalties, SglangTreeOutputs, SglangBlockOutputs>;
+using SglangTask = std::variant<SglangParents, SglangPenalties, SglangDraftRows, SglangTreeOutputs,
+                                SglangBlockOutputs>;
 
 void run(const SglangTask& task, int64_t items, const Launch& launch);
 

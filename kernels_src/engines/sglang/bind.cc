@@ -37,6 +37,26 @@ void sglang_penalties(const fields::sglang_penalties& f) {
       batch * f.out_history.size(1));
 }
 
+void sglang_draft_rows(const fields::sglang_draft_rows& f) {
+  const Argument &logits = f.draft_logits, &ids = f.draft_ids, &drafts = f.draft_tokens;
+  const int64_t requests = logits.size(0), rows = logits.rank() == 3 ? logits.size(1) : 1;
+  f.slots.expect_shape({requests});
+  if (drafts.is_given()) drafts.expect_shape({requests, drafts.size(1)});
+  if (f.positions.is_given()) f.positions.expect_shape({requests});
+  const SglangDraftRows task{{logits.row(), logits.stride(0), logits.stride(1)},
+                             int(rows),
+                             ids.is_given() ? IdLists{ids.ids(), ids.stride(1)} : IdLists{},
+                             f.target_ids.ids_or_null(),
+                             f.slots.ids(),
+                             f.penalty_indices.ids(),
+                             f.penalty_indices.size(0),
+                             f.tables.pointer<SglangDraftRows::Tables>(),
+                             drafts.ids_or_null(),
+                             drafts.is_given() ? int(drafts.size(1)) : 0,
+                             f.positions.ids_or_null()};
+  f.in.apply(task, requests * rows * tile_count(logits.size(-1)));
+}
+
 SglangResult result_of(const fields::SglangResult& f) {
   return {int(f.tokens.size(1)),   f.tokens.pointer(), f.num_accepted.pointer(),
           f.num_emitted.pointer(), f.status.pointer(), f.faults.pointer()};
@@ -64,5 +84,6 @@ void sglang_block_outputs(const fields::sglang_block_outputs& f) {
 
 SPECDEC_EXPORT(sglang_parents)
 SPECDEC_EXPORT(sglang_penalties)
+SPECDEC_EXPORT(sglang_draft_rows)
 SPECDEC_EXPORT(sglang_tree_outputs)
 SPECDEC_EXPORT(sglang_block_outputs)

@@ -46,6 +46,7 @@ struct VllmArgs : VerifyArgs {
   // padded. The setting `min_tokens` is the least length of the whole text, with its prompt.
   Ids list_lengths;
   Ids is_described;  // with `logprobs`, by slot
+  Ids teaches;       // with a tuner, by slot
 
   // With batch-sharded sampling, each slot's row of `draft`, and the slot that last wrote each row.
   Ids draft_row_of_slot, slot_of_draft_row;
@@ -174,6 +175,11 @@ SPECDEC_INLINE void complete_description(const VllmArgs& args, const Emitted& em
     }
     ids.set(0, end + i, unused);
   });
+}
+
+inline int64_t prepare_lessons(VllmArgs& args) {
+  args.is_described = args.teaches;
+  return sizeof(DescribedRow);
 }
 
 void run(const VllmArgs& args, const Launch& launch);

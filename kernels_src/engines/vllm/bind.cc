@@ -73,6 +73,7 @@ void vllm_verify(const fields::vllm_verify& f) {
   call.set_slot_count(batch.slot_count);
   call.read_settings(f.settings);
   read_q(f, batch.slot_count, call);
+  call.read_tuner(f.lessons);
 
   VllmArgs args{call.args, batch};
   args.takes_general_kernel = batch.copy_rows.data && args.has_q();
@@ -93,6 +94,7 @@ void vllm_verify(const fields::vllm_verify& f) {
     args.is_described = at_least(f.is_described, batch.slot_count);
     read_description(f, batch.rows, args.logprobs);
   }
+  if (args.described) args.teaches = at_least(f.teaches, batch.slot_count);
   call.read_notes(f.notes, args);
   if (batch.items > 0) run(args, f.in.launch());
 }

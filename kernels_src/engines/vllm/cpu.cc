@@ -6,13 +6,10 @@
 namespace specdec {
 
 void run(const VllmArgs& args, const Launch& launch) {
-  cpu::for_each_request(args, launch, [&](cpu::Workspace& work, int64_t item) {
+  cpu::verify_all(args, launch, [&](cpu::Workspace& work, int64_t item) {
     const auto settings_of = [&](int64_t slot) { return StoredSettings{args, item, slot}; };
-    const Request request =
-        read_request<cpu::OneLane>(args, item, work.scratch.nodes, &work.passes.edits(),
-                                   settings_of, settings_read(true, true));
-    work.verify(args, request);
-    if (args.logprobs.is_wanted) work.describe(args, request);
+    return read_request<cpu::OneLane>(args, item, work.scratch.nodes, &work.passes.edits(),
+                                      settings_of, settings_read(true, true));
   });
 }
 

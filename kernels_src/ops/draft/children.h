@@ -5,6 +5,23 @@
 
 namespace specdec {
 
+// Whether the request's drafts will be verified as fixed ones, however they are drawn.
+SPECDEC_INLINE bool is_draft_invariant(const VerifyArgs& args, const Request& request) {
+  return StoredSettings{args, request.index, request.span.slot}.integer(kDraftInvariant);
+}
+
+// A single such draft stands most often if it is drawn with the random numbers of the target's own
+// token, and several do if they are the likeliest.
+SPECDEC_INLINE Drafting drafting_for(const VerifyArgs& args, const Request& request,
+                                     bool is_invariant) {
+  if (request.scale == 0.f || (is_invariant && args.children > 1)) return Drafting::kFixed;
+  return args.drafting;
+}
+
+SPECDEC_INLINE Noise noise_of_target(const Request& request, int64_t depth) {
+  return Noise::of(request.key, request.offset + depth, Purpose::kSample, 0);
+}
+
 // The child that is chosen in a turn.
 struct Child {
   int number;
@@ -30,7 +47,8 @@ SPECDEC_INLINE void draw_children(const VerifyArgs& args, const Request& request
   using Lanes = typename Passes::Lanes;
   const int count = args.children;
   const int64_t node = args.tokens.get(request.index, row);
-  const Drafting drafting = request.scale > 0.f ? args.drafting : Drafting::kFixed;
+  const bool is_invariant = is_draft_invariant(args, request);
+  const Drafting drafting = drafting_for(args, request, is_invariant);
   bool exhausted = request.status || uint64_t(node) >= kMaxNodes;
   for (int turn = 0; turn < count; ++turn) {
     const Child child(drafting, turn, count);
@@ -40,7 +58,7 @@ SPECDEC_INLINE void draw_children(const VerifyArgs& args, const Request& request
     pass.argmax = child.is_fixed;
     pass.draws = !pass.argmax;
     pass.p.scale = pass.draws ? request.scale : 0.f;
-    pass.noise = child.noise(request, int(node));
+    pass.noise = is_invariant ? noise_of_target(request, node) : child.noise(request, int(node));
     pass.without = {chosen, 0, 0, drafting == Drafting::kWithReplacement ? 0 : turn};
     int token = Node::kUnused;
     if (!exhausted) {

@@ -24,10 +24,6 @@ struct Spread {
     const Row own = out.at(row, 0);
     const int count = lesser(own.size - first, int(kPiece)), width = own.width();
     char* piece = const_cast<char*>(own.data) + first * width;
-    const auto put = [&](int place, uint32_t bits) {
-      if (width == 4) reinterpret_cast<uint32_t*>(piece)[place] = bits;
-      if (width == 2) reinterpret_cast<uint16_t*>(piece)[place] = uint16_t(bits);
-    };
 
     struct alignas(16) Vector {
       uint32_t words[4];
@@ -38,18 +34,15 @@ struct Spread {
     Lanes::each(vectors, [&](int i) {
       reinterpret_cast<Vector*>(piece)[i] = {{blank, blank, blank, blank}};
     });
-    Lanes::each(count - filled, [&](int i) { put(filled + i, blank); });
+    Lanes::each(count - filled, [&](int i) { store_narrowed(own, first + filled + i, -INFINITY); });
 
     const auto load = [&](int i) {
       const int32_t* id = lists + (i / keep * 2 * rows + row) * keep + i % keep;
       return Words{*id, id[rows * keep]};
     };
     Lanes::gather(ranks * keep, load, [&](int, Words entry) {
-      const float logit = bit_cast<float>(entry.logit);
-      if (uint32_t(entry.id - first) >= uint32_t(count)) return;
-      put(entry.id - first, own.dtype == Dtype::kFloat32   ? entry.logit
-                            : own.dtype == Dtype::kFloat16 ? to_half(logit)
-                                                           : to_bfloat16(logit));
+      if (uint32_t(entry.id - first) < uint32_t(count))
+        store_narrowed(own, entry.id, bit_cast<float>(entry.logit));
     });
   }
 

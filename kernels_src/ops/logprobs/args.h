@@ -13,6 +13,9 @@ struct LogprobArgs {
   Output<float> logprobs, entropy;
   IdLists ranks, top_ids;  // a rank is a list of one entry
   ListOutput<float> top_logprobs;
+  int skipped;  // requests, between two that are described
+
+  SPECDEC_INLINE int64_t request_of(int64_t item) const { return item * (skipped + 1); }
 };
 
 }  // namespace specdec

@@ -44,14 +44,14 @@ SPECDEC_INLINE void describe_row(const Args& args, const Plan& plan) {
   __shared__ Request request;
   __shared__ Summary notes[kStripes];
   extern __shared__ __align__(16) Node nodes[];
-  const uint32_t index = blockIdx.x / args.nodes;
+  const uint32_t item = blockIdx.x / args.nodes, index = args.logprobs.request_of(item);
   if (warp_id() == 0) {
     shared.clear();
     shared_list().clear();
   }
   wait_for_inputs();
   let_next_kernel_start(args.releases_early);
-  const Emitted emitted = emitted_at(args, index, blockIdx.x - index * args.nodes);
+  const Emitted emitted = emitted_at(args, index, blockIdx.x - item * args.nodes);
   if (warp_id() == 0) {
     WarpLanes::store(request, Inputs<Traits, Args>::fetch(args, index, nodes));
   } else if (args.notes.data && (emitted.token >= 0) & (span_of(args, index).rows > 0)) {

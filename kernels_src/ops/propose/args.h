@@ -20,6 +20,7 @@ struct ProposeArgs : VerifyArgs {
   Setting first_nodes;
   int64_t first_node_step;
   int node_step;
+  bool offsets_precede_drafts;  // each row's is the position before its draft
 
   // The lists go by slot to a caller's store, and else by request. They go by node if the store has
   // `stored_nodes`, and else by row.

@@ -109,13 +109,17 @@ void propose(const fields::propose& f) {
     args.vocabulary_map = {}, args.target_ids = target_ids.ids();
     args.target_ids.stride = 0;
   }
+  args.offsets_precede_drafts = f.offsets_precede_drafts.as<bool>();
+  args.settings_are_sglangs = f.settings_are_sglangs.as<bool>();
+  args.tuner = tuner_in(f.tuning);
   args.no_token = f.no_token.as<int>();
   args.children = f.children.as<int>(), args.drafting = f.drafting.as<Drafting>();
   read_nodes(node, has_rows, args);
   const int width = f.out_drafts.width();
   args.out_drafts = {f.out_drafts.data(), args.children * width, width, width == 8};
   const int64_t stored = read_lists(call, f, args);
-  const int64_t nodes = args.parents.data ? lesser<int64_t>(stored, args.nodes) : stored;
+  int64_t nodes = args.parents.data ? lesser<int64_t>(stored, args.nodes) : stored;
+  if (args.tuner.tunings) nodes = lesser<int64_t>(nodes, args.tuner.nodes);
   if (!node.is_tensor() && (node.integer() < 0 || node.integer() > nodes - args.rows)) {
     node.bad_value("must leave room for " + std::to_string(args.rows) + " of " +
                    std::to_string(nodes) + " nodes, got " + std::to_string(node.integer()));

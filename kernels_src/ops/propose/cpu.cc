@@ -14,7 +14,8 @@ void for_each_row(const ProposeArgs& args, int size, const Launch& launch, Actio
     const Span span = span_of(args, index);
     for (int n = 0; n < args.nodes; ++n)
       read_node(args, index, n, args.parents.data, work.scratch.nodes[n]);
-    SettingValues values(StoredSettings{args, index, span.slot}, settings_read(true, true));
+    SettingValues values(StoredSettings{args, index, span.slot}, settings_read(true, true),
+                         args.settings_are_sglangs);
     read_edits<cpu::OneLane>(args, span.slot, node, work.scratch.nodes,
                              args.edit_tables.history.is_spoiled(span.slot), values,
                              work.passes.edits());

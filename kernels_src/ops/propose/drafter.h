@@ -19,7 +19,13 @@ class Drafter {
  protected:
   SPECDEC_INLINE Drafter(const ProposeArgs& args, const Request& request, int row, int64_t node,
                          Candidate* best, ProposerScratch& scratch)
-      : args_(args), request_(request), row_(row), node_(node), best_(best), scratch_(scratch) {}
+      : args_(args),
+        request_(request),
+        row_(row),
+        node_(node),
+        best_(best),
+        is_invariant_(is_draft_invariant(args, request)),
+        scratch_(scratch) {}
 
   SPECDEC_INLINE bool is_greedy() const { return request_.scale == 0.f; }
 
@@ -29,14 +35,19 @@ class Drafter {
            has_place();
   }
 
-  SPECDEC_INLINE float weight_of(int i) const {
-    return weight(best_[i].logit, row_stats_.p_max, request_.scale);
-  }
+  // Whether the list has to go past the cut of the filters. A tuner moves that cut, and the target
+  // makes its first draw without one.
+  SPECDEC_INLINE bool needs_uncut_list() const { return args_.tuner.tunings || is_invariant_; }
 
-  SPECDEC_INLINE void write_drafts() {
-    if (!is_greedy() && count_ > 0) filter_list();
+  // Without `knows_row`, top-p is a share of the list.
+  SPECDEC_INLINE void write_drafts(bool knows_row) {
+    const int uncut = count_;
+    scale_ = request_.scale;
+    if (args_.tuner.tunings && can_draft()) tune();
+    if (!is_greedy() && count_ > 0) filter_list(knows_row);
+    const int guess = is_invariant_ ? guess_first_draw(uncut) : kNone;
     write_list();
-    draw_drafts();
+    draw_drafts(guess);
   }
 
   const ProposeArgs& args_;
@@ -49,7 +60,47 @@ class Drafter {
   OpenedNode row_stats_{};  // the whole row's largest logit and its mass
   bool is_cut_ = false;     // the filters have been applied to the row
 
+  const bool is_invariant_;
+
  private:
+  SPECDEC_INLINE float weight_of(int i) const {
+    return weight(best_[i].logit, best_[0].logit, scale_);
+  }
+
+  // Notes the list for the tuner to learn from, and applies its scale.
+  SPECDEC_INLINE void tune() {
+    const float scale = args_.tuner.scale_at(node_);
+    if (NotedList* list = args_.tuner.list_at(request_.span.slot, node_)) {
+      const Filters& filters = request_.filters;
+      const int most = lesser(filters.top_k > 0 ? filters.top_k : args_.keep, args_.keep);
+      const int count = is_greedy() ? 0 : lesser(lesser(count_, most), NotedList::kLength);
+      Lanes::each(count, [&](int i) {
+        list->entries[i].token = best_[i].token;
+        list->log_weights[i] = (best_[i].logit - best_[0].logit) * scale_;
+      });
+      Lanes::each(1, [&](int) {
+        list->count = count, list->top_p = filters.top_p, list->min_p = filters.min_p;
+      });
+    }
+    scale_ = fmaxf(fminf(scale_ * sharpness_of(scale), FLT_MAX), FLT_MIN);
+  }
+
+  SPECDEC_INLINE Drafting drafting() const { return drafting_for(args_, request_, is_invariant_); }
+
+  SPECDEC_INLINE Noise own_noise_of_target() const {
+    return noise_of_target(request_, args_.offsets_precede_drafts ? 1 : node_);
+  }
+
+  // The target draws from its whole row, and takes a backup draw if the filters drop that token.
+  // Returns the entry of the first draw, or kNone if it is dropped.
+  SPECDEC_INLINE int guess_first_draw(int uncut) const {
+    if (drafting() == Drafting::kFixed || count_ == 0) return kNone;
+    Lanes::each(uncut, [&](int i) { scratch_.q[i] = weight_of(i); });
+    const int entry =
+        race_list<Lanes>(best_, scratch_.q, uncut, own_noise_of_target(), scratch_.sums);
+    return entry < count_ ? entry : kNone;
+  }
+
   // Whether the outputs have one for this row's list.
   SPECDEC_INLINE bool has_place() const {
     if (!args_.stores_by_slot) return true;
@@ -63,12 +114,15 @@ class Drafter {
 
   SPECDEC_INLINE float min_p_cut() const {
     const float min_p = request_.filters.min_p;
-    return min_p > 0.f ? row_stats_.p_max + log2f(min_p) / request_.scale : -INFINITY;
+    return min_p > 0.f ? best_[0].logit + log2f(min_p) / scale_ : -INFINITY;
   }
 
   // Leaves the tokens of q, and their masses.
-  SPECDEC_INLINE void filter_list() {
+  SPECDEC_INLINE void filter_list(bool knows_row) {
+    const auto mass_of = [&](int i) { return Amount::mass_of(weight_of(i)); };
     const Filters filters = is_cut_ ? Filters{0, 1.f, 0.f} : request_.filters;
+    if (!knows_row && filters.top_p < 1.f && !filters.narrows_top_p())
+      row_stats_.p_mass = Amount{uint64_t(Lanes::sum(count_, mass_of))}.weight();
     const float least = is_cut_ ? -INFINITY : min_p_cut();
     const auto end_at = [&](int begin, auto test) {
       if (const int found = Lanes::first(begin, count_, test); found != kNone) count_ = found;
@@ -82,9 +136,7 @@ class Drafter {
     if (filters.top_p == 1.f || !filters.narrows_top_p()) count_ = lesser(count_, args_.keep);
 
     uint64_t* through = scratch_.mass_through;
-    Lanes::scan(
-        count_, [&](int i) { return Amount::mass_of(weight_of(i)); },
-        [&](int i, int64_t mass) { through[i] = mass; });
+    Lanes::scan(count_, mass_of, [&](int i, int64_t mass) { through[i] = mass; });
     if (filters.top_p < 1.f) {
       const float base =
           filters.narrows_top_p() ? Amount{through[count_ - 1]}.weight() : row_stats_.p_mass;
@@ -112,15 +164,17 @@ class Drafter {
     });
   }
 
-  SPECDEC_INLINE void draw_drafts() const {
-    const Drafting drafting = is_greedy() ? Drafting::kFixed : args_.drafting;
+  SPECDEC_INLINE void draw_drafts(int guess) const {
+    const Drafting drafting = this->drafting();
     SPECDEC_NO_UNROLL
     for (int turn = 0; turn < args_.children; ++turn) {
       const Child child(drafting, turn, args_.children);
-      int entry = turn < count_ ? turn : kNone;
-      if (!child.is_fixed && count_ > 0)
-        entry = race_list<Lanes>(best_, scratch_.q, count_, child.noise(request_, node_),
-                                 scratch_.sums);
+      int entry = guess != kNone ? guess : turn < count_ ? turn : kNone;
+      if (!child.is_fixed && count_ > 0 && guess == kNone) {
+        const Noise noise =
+            is_invariant_ ? own_noise_of_target().backup() : child.noise(request_, node_);
+        entry = race_list<Lanes>(best_, scratch_.q, count_, noise, scratch_.sums);
+      }
       if (entry != kNone && drafting != Drafting::kWithReplacement)
         Lanes::store(scratch_.q[entry], 0.f);
       Lanes::each(1, [&](int) {
@@ -133,13 +187,15 @@ class Drafter {
       args_.drawn.begin_step<Lanes>(owner(), args_.stored_nodes, args_.rows,
                                     [&](int row) { return args_.node_of(request_.index, row); });
     }
-    // A greedy request's drafts are fixed, so its caller may edit them at will.
+    // Drafts that are verified as fixed may be edited at will.
     Lanes::each(has_place(), [&](int) {
-      args_.drawn.put_header(owner(), place(), {is_greedy() ? 0 : args_.children, drafting});
+      args_.drawn.put_header(owner(), place(),
+                             {is_greedy() || is_invariant_ ? 0 : args_.children, drafting});
     });
   }
 
   ProposerScratch& scratch_;
+  float scale_;  // of q
 };
 
 }  // namespace specdec

@@ -45,13 +45,12 @@ class ListProposer : Drafter<Lanes> {
       edit(edits);
       sort();
     }
-    if (count_ > 0 && !this->is_greedy()) weigh();
-    this->write_drafts();
+    this->write_drafts(false);
   }
 
  private:
   using Base = Drafter<Lanes>;
-  using Base::args_, Base::request_, Base::row_, Base::best_, Base::count_, Base::row_stats_;
+  using Base::args_, Base::request_, Base::row_, Base::best_, Base::count_;
 
   SPECDEC_INLINE int length() const { return list_.given_logits.first.size; }
 
@@ -104,13 +103,6 @@ class ListProposer : Drafter<Lanes> {
     Lanes::each(keeps_order ? count_ : length(), [&](int i) {
       if (given_[i].logit > -INFINITY) best_[keeps_order ? i : rank_of(i)] = given_[i];
     });
-  }
-
-  SPECDEC_INLINE void weigh() {
-    row_stats_.p_max = best_[0].logit;
-    const auto mass_of = [&](int i) { return Amount::mass_of(this->weight_of(i)); };
-    if (request_.filters.top_p < 1.f && !request_.filters.narrows_top_p())
-      row_stats_.p_mass = Amount{uint64_t(Lanes::sum(count_, mass_of))}.weight();
   }
 
   const ListProposeArgs& list_;

@@ -33,7 +33,7 @@ class Proposer : Drafter<typename Passes::Lanes> {
   SPECDEC_INLINE void write() {
     if (args_.target_ids.data)
       Lanes::each(count_, [&](int i) { best_[i].token = args_.target_ids.get(0, best_[i].token); });
-    this->write_drafts();
+    this->write_drafts(!this->needs_uncut_list());
   }
 
  private:
@@ -65,12 +65,13 @@ class Proposer : Drafter<typename Passes::Lanes> {
   // exact cut is found first.
   SPECDEC_INLINE void find_list() {
     const Filters& filters = request_.filters;
-    const int k = is_greedy() ? 0 : filters.top_k;
-    const bool needs_base = !is_greedy() && filters.top_p < 1.f && filters.narrows_top_p();
+    const bool has_filters = !is_greedy() && !this->needs_uncut_list();
+    const int k = has_filters ? filters.top_k : 0;
+    const bool needs_base = has_filters && filters.top_p < 1.f && filters.narrows_top_p();
     const auto first_pass = [&] { return stats(); };
     const FilterBounds<Passes> own = bounds();
     for (is_cut_ = needs_base && (k == 0 || k > kLongestList);; is_cut_ = true) {
-      Cutoff within = Cutoff::at(is_greedy() || k > 0 ? -INFINITY : own.min_p_cut());
+      Cutoff within = Cutoff::at(!has_filters || k > 0 ? -INFINITY : own.min_p_cut());
       int wanted = is_greedy() ? args_.children : args_.keep;
       if (is_cut_) {
         within = RadixSelect(passes_, first_pass, own).find().cutoff;
@@ -79,7 +80,7 @@ class Proposer : Drafter<typename Passes::Lanes> {
       }
       const Likeliest found =
           find_likeliest(passes_, first_pass, row_stats_, wanted, within, INFINITY);
-      count_ = found.listed;
+      count_ = this->needs_uncut_list() ? lesser(found.listed, wanted) : found.listed;
       if (is_cut_ || k == 0 || found.has_all_ties) return;
     }
   }

@@ -3,6 +3,7 @@
 
 #include "core/launch.h"
 #include "ops/logprobs/args.h"
+#include "ops/tuner/tuner.h"
 #include "rules/drawn.h"
 #include "rules/request.h"
 
@@ -36,6 +37,10 @@ struct VerifyArgs : Batch {
   bool has_edits;
   EditTables edit_tables;
   LogprobArgs logprobs;  // which take a second launch, unlike `out_logprobs`
+
+  Tuner tuner;
+  Ids tuner_slots;          // if they are not those of the call
+  DescribedRow* described;  // scratch memory for the tuner, with room for each row of the target
 
   // The calls that are rare in an engine have no tuned kernels, so that its plugin builds quickly.
   bool takes_general_kernel;

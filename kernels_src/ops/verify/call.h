@@ -6,6 +6,7 @@
 
 #include "abi/ops.h"
 #include "ffi/tokens.h"
+#include "ffi/tuner.h"
 #include "ops/verify/args.h"
 
 namespace specdec {
@@ -38,6 +39,7 @@ class Call {
     read_draft(f, is_tree ? args.nodes : args.nodes - 1);
     read_rule(f);
     read_result(f);
+    read_tuner(f.lessons);
   }
 
   void read_target(const Argument& cu_rows) {
@@ -194,6 +196,18 @@ class Call {
     char* data = notes.output<float>({(into.requests * stride + kNoteBytes) / 4}).data;
     into.notes = {data + -reinterpret_cast<uintptr_t>(data) % kNoteBytes, stride, step};
     into.notes_are_raw = into.logprobs.of == LogprobsOf::kRaw;
+  }
+
+  void read_tuner(const fields::Lessons& f) {
+    args.tuner = tuner_in(f.tuning);
+    if (!args.tuner.tunings || args.nodes == 1) return;
+    if (args.tuner.nodes < args.nodes - 1) {
+      f.tuning.tunings.bad_value("has " + std::to_string(args.tuner.nodes) +
+                                 " nodes, but there are " + std::to_string(args.nodes - 1) +
+                                 " drafts");
+    }
+    args.tuner_slots = f.tuner_slots.ids_or_null();
+    args.described = f.described.pointer<DescribedRow>();
   }
 
   void read_rule(const fields::Verification& f) {

@@ -3,9 +3,10 @@
 
 #include <vector>
 
+#include "cpu/for_each_item.h"
 #include "cpu/passes.h"
 #include "cpu/threads.h"
-#include "ops/logprobs/describe.h"
+#include "ops/tuner/learning.h"
 #include "ops/verify/verifier.h"
 
 namespace specdec::cpu {
@@ -59,6 +60,22 @@ void for_each_request(const VerifyArgs& args, const Launch& launch, Action actio
       action(work, index);
     };
   });
+}
+
+// `read(workspace, index)` returns a request, and leaves its nodes and its edits in the workspace.
+template <class Args, class Read>
+void verify_all(const Args& args, const Launch& launch, Read read) {
+  for_each_request(args, launch, [&](Workspace& work, int64_t index) {
+    const Request request = read(work, index);
+    work.verify(args, request);
+    if (args.logprobs.is_wanted) work.describe(args, request);
+  });
+  if (!args.described) return;
+  const Learning<Args> learning{lessons_of(args)};
+  for_each_request(learning.args, launch, [&](Workspace& work, int64_t item) {
+    work.describe(learning.args, read(work, learning.args.logprobs.request_of(item)));
+  });
+  for_each_item(learning, learning.items());
 }
 
 }  // namespace specdec::cpu

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "core/variants.h"
-#include "cuda/runtime/kernel.h"
-#include "ops/logprobs/describe.h"
+#include "cuda/runtime/for_each_item.cuh"
+#include "ops/tuner/learning.h"
 #include "ops/verify/mailbox_lease.h"
 #include "ops/verify/schedule.h"
 #include "ops/verify/variant.h"
@@ -59,7 +59,8 @@ void launch_verify(const Args& args, const Launch& launch) {
   Kernel<Args, Plan>& kernel = kernel_in<Args>(Cubins::supplied().serving(variant_of(args)));
   // If this is missing, nothing has been launched yet.
   const char* describing = nullptr;
-  if (args.logprobs.is_wanted) describing = Cubins::supplied().serving(describing_variant_of(args));
+  if (args.logprobs.is_wanted || args.described)
+    describing = Cubins::supplied().serving(describing_variant_of(args));
   Stream stream(launch);
   const Capacity capacity = kernel.capacity(stream);
   Plan plan{choose_teams(args, capacity, launch.schedule)};
@@ -72,7 +73,11 @@ void launch_verify(const Args& args, const Launch& launch) {
   const size_t shared_bytes = fit_staging(args, capacity, s, plan);
   kernel.launch(stream, capacity, {args.requests * s.teams, s.blocks, s.warps + 1, shared_bytes},
                 args, plan);
-  if (describing) launch_description(args, describing, stream);
+  if (args.logprobs.is_wanted) launch_description(args, describing, stream);
+  if (!args.described) return;
+  const Learning<Args> learning{lessons_of(args)};
+  launch_description(learning.args, describing, stream);
+  for_each_item(learning, learning.items(), launch);
 }
 
 }  // namespace specdec::cuda
