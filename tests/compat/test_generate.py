@@ -363,3 +363,17 @@ def test_a_greedy_drafter_comes_to_use_a_draft_head(monkeypatch):
     del target, own
     gc.collect(), gc.collect()
     assert weight() is None
+
+
+def test_an_unsure_drafter_is_tuned_unless_there_is_a_seed():
+    target = model("llama")
+    with torch.no_grad():
+        target.lm_head.weight *= 4
+        (unsure := copy.deepcopy(target)).lm_head.weight /= 8
+
+    def steps(**more):
+        seen, own = [], {"assistant_model": unsure, "drafts": 3, "do_sample": True, "top_k": 0}
+        ours.generate(target, **inputs(max_new_tokens=40), **own, on_step=seen.append, **more)
+        return len(seen)
+
+    assert steps() < 0.7 * steps(seed=0)

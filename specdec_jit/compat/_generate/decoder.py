@@ -27,7 +27,9 @@ class Proposal:
         options |= {"sampling": Sampling(**settings), "token_bitmask": self.token_bitmask}
         if drafts.shape.is_chain:
             q = drafts.q_of_first(logits.shape[1] - 1)
-            return verify_chain(logits, drafts.tokens[:, 1:], draft_probs=q, **options)
+            return verify_chain(
+                logits, drafts.tokens[:, 1:], draft_probs=q, tuner=drafts.tuner, **options
+            )
         options |= {"draft_probs": q, "drafting": None if q is None else drafts.drafting}
         return verify_tree(logits, drafts.tokens, drafts.shape.parents, **options)
 

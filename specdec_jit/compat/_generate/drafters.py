@@ -12,6 +12,7 @@ from ..._ops.propose import propose
 from ..._ops.verify import drafting_code
 from ..._types.probs import LONGEST_LIST, DenseProbs, Probs, SparseProbs
 from ..._types.sampling import Sampling
+from ..._types.tuner import DraftTuner
 from .grammar import Grammar
 from .lengths import Length, learn_from
 from .model import Model
@@ -51,6 +52,10 @@ class Drawing:
     def samples(self) -> bool:
         return bool(self.drafting and self.temperature)
 
+    def tuner(self, texts: int, device: torch.device) -> DraftTuner | None:
+        is_tunable = self.samples() and self.keep and set(self.widths) == {1}
+        return DraftTuner(len(self.widths), device, slots=texts) if is_tunable else None
+
     def store(self, texts: int, nodes: int, size: int, device: torch.device) -> Probs | None:
         """No draft is dropped for its token, so q need not remember them."""
         if not self.samples():
@@ -72,8 +77,9 @@ class ModelDrafter:
         drawing: Drawing,
         lengths: list[Length] | None = None,
         grammars: tuple[Grammar, ...] = (),
+        tuner: DraftTuner | None = None,
     ) -> None:
-        self._model, self._text, self._size = model, text, size
+        self._model, self._text, self._size, self._tuner = model, text, size, tuner
         self._drawing, self._lengths, self._grammars = drawing, lengths, grammars
 
     def draft(self, budgets: list[int], settings: dict[str, Any]) -> Drafts:
@@ -81,7 +87,7 @@ class ModelDrafter:
         shape = shape_of(drawing.widths, roots.device)
         tokens = roots.repeat(1, len(shape.paths))
         q = drawing.store(len(roots), len(shape.paths), self._size, roots.device)
-        drafts = Drafts(shape, tokens, q, drawing.drafting)
+        drafts = Drafts(shape, tokens, q, drawing.drafting, self._tuner)
         going = [True] * len(budgets)
         for depth, level in enumerate(shape.levels[:-1]):
             if self._lengths:
@@ -132,6 +138,7 @@ class ModelDrafter:
                 drafting=drawing.drafting,
                 draft_tokens=drafts.tokens,
                 parents=shape.parents,
+                tuner=drafts.tuner,
             )
         drafts.tokens[:, below.start : below.stop] = children.flatten(1)
 

@@ -124,6 +124,7 @@ class Loop:
             drawing,
             [Length(costs) for _ in text.ids] if options.drafts is None else None,
             self._grammars,
+            drawing.tuner(len(text.ids), text.ids.device) if options.seed is None else None,
         )
 
     def _step(self, budgets: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,7 @@ import torch
 
 from ..._ops.tree_utils import tree_mask, tree_positions
 from ..._types.probs import Probs
+from ..._types.tuner import DraftTuner
 
 
 class Shape:
@@ -37,6 +38,7 @@ class Drafts:
     q: Probs | None = None
     """That of each node, unless the drafts are fixed."""
     drafting: str | None = None
+    tuner: DraftTuner | None = None
 
     def q_of_first(self, nodes: int) -> Probs | None:
         if self.q is None:
