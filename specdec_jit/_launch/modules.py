@@ -12,9 +12,9 @@ _STRIDE = abi.constant("kPackings")
 
 EXACT_CHAINS, EDITED_CHAINS = abi.constant("kExactChains"), abi.constant("kEditedChains")
 MATCHED_TREES, PROPOSAL = abi.constant("kMatchedTrees"), abi.constant("kProposal")
-_DESCRIPTION, _ANYTHING = abi.constant("kDescription"), abi.constant("kAnything")
-_EDITED_PROPOSAL, _CHILDREN = abi.constant("kEditedProposal"), FEATURES["children"]
-SERVING = (*EXACT_CHAINS, *EDITED_CHAINS, _DESCRIPTION)
+DESCRIPTION, _ANYTHING = abi.constant("kDescription"), abi.constant("kAnything")
+EDITED_PROPOSAL, _CHILDREN = abi.constant("kEditedProposal"), FEATURES["children"]
+SERVING = (*EXACT_CHAINS, *EDITED_CHAINS, DESCRIPTION)
 _OTHERS = *MATCHED_TREES, *abi.constant("kRareCalls"), *abi.constant("kMarkedCalls")
 _ALL_VERIFYING = (*SERVING, *_OTHERS, _ANYTHING)
 
@@ -36,7 +36,7 @@ class Variants:
         words = [name.removeprefix("uses_") for name, bit in FEATURES.items() if features & bit]
         if features == self.general_features:
             words = ["general"]
-        if features == _DESCRIPTION:
+        if features == DESCRIPTION:
             words = ["logprobs"]
         return Cubin("_".join([self.module, *words, _PACKING_NAMES[packing]]), self.unit, number)
 
@@ -45,8 +45,8 @@ class Variants:
 
     def general(self, number: int = 0) -> Cubin:
         """The one that can serve in place of this variant."""
-        describes = number // _STRIDE == _DESCRIPTION
-        return self.variant(_DESCRIPTION if describes else self.general_features, "any_row")
+        describes = number // _STRIDE == DESCRIPTION
+        return self.variant(DESCRIPTION if describes else self.general_features, "any_row")
 
     def generals(self) -> list[Cubin]:
         return list(dict.fromkeys(self.general(cubin.variant) for cubin in self.tuned()))
@@ -84,9 +84,7 @@ VARIANTS = {
     for variants in (
         Variants("verify", "ops/verify/kernel.cu", _ANYTHING, _ALL_VERIFYING),
         Variants("draft", "ops/verify/kernel.cu", _CHILDREN, (_CHILDREN,)),
-        Variants(
-            "propose", "ops/propose/kernel.cu", _EDITED_PROPOSAL, (PROPOSAL, _EDITED_PROPOSAL)
-        ),
+        Variants("propose", "ops/propose/kernel.cu", EDITED_PROPOSAL, (PROPOSAL, EDITED_PROPOSAL)),
         Variants("vllm", "engines/vllm/kernel.cu", abi.constant("kAnyChain"), SERVING),
     )
 }

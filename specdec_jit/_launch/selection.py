@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator
 
 from .._jit.spec import Artifact, Target
 from .modules import (
+    DESCRIPTION,
     EDITED_CHAINS,
+    EDITED_PROPOSAL,
     EXACT_CHAINS,
     FEATURES,
     MATCHED_TREES,
@@ -31,16 +33,17 @@ def _packing(dtype: str, size: int) -> str:
 
 def _calls_in_vllm(dtype: str, size: int) -> Calls:
     yield from (("vllm", features, _packing(dtype, size)) for features in SERVING)
-    yield "propose", PROPOSAL, _packing(dtype, size)
+    yield "propose", EDITED_PROPOSAL, _packing(dtype, size)
     # Some requests are verified on a float32 copy of their rows.
     for features in (own for own in EXACT_CHAINS if own & FEATURES["fixed_drafts"]):
         yield "vllm", features, _packing("float32", size)
 
 
-def _calls_in_sglang(_: str, size: int) -> Calls:
+def _calls_in_sglang(dtype: str, size: int) -> Calls:
     """SGLang widens the target's logits. Its dense q may be in any form, whatever the model is."""
+    yield from (("propose", PROPOSAL, _packing(own, size)) for own in ("float32", dtype))
     edited = (own for own in EDITED_CHAINS if not own & FEATURES["sampled_drafts"])
-    for features in (*EXACT_CHAINS, *edited, *MATCHED_TREES):
+    for features in (*EXACT_CHAINS, *edited, *MATCHED_TREES, DESCRIPTION):
         yield "verify", features, _packing("float32", size)
         if features & FEATURES["sampled_drafts"]:
             yield "verify", features, "any_row"

@@ -17,6 +17,8 @@ from torch import Tensor
 
 from .._launch.export import Export, Pdl
 from .._launch.gate import FLOATS
+from .._types.logits import SparseLogits
+from .._types.probs import LONGEST_LIST
 from .head import MAX_HIDDEN_SIZE, DraftHead
 
 _SPREAD = Export("head", "spread_lists")
@@ -42,6 +44,7 @@ class Projection(NamedTuple):
     real: int | None = None  # how many rows of the slice are no padding, if `size` does not tell
     gather: Callable[[Tensor], Tensor] | None = None  # joins the ranks' tensors on dimension 0
     out: Tensor | None = None  # where the engine wants the rows
+    is_final: bool = True  # The engine does not go on to scale them.
 
 
 class _Slice(DraftHead):
@@ -89,13 +92,28 @@ class Heads:
         self._log, self._keep, self._own_memory = log, keep, own_memory
         self._made: dict[object, tuple[_Slice, torch.dtype] | None] = {}
         self._steps = 0
+        self._last: tuple[int, torch.Size, Tensor] | None = None  # the rows, and their lists
 
     def rows(self, use: Projection) -> Tensor:
         """Return the drafter's logits."""
+        self._last = None
         if (made := self._serving(use)) is None:
             return use.stock(use.states)
         head, dtype = made
-        return _spread(head.lists(use), use, dtype)
+        rows = _spread(lists := head.lists(use), use, dtype)
+        if use.is_final:
+            self._last = rows.data_ptr(), rows.shape, lists
+        return rows
+
+    def take_lists(self, rows: Tensor) -> SparseLogits | None:
+        """If `rows` has just returned these, return their lists, which are quicker to draw from."""
+        last, self._last = self._last, None
+        return _joined(last[2]) if last and last[:2] == (rows.data_ptr(), rows.shape) else None
+
+    def lists(self, use: Projection) -> SparseLogits | None:
+        """Return None if the engine is to compute whole rows."""
+        made = self._serving(use)
+        return None if made is None else _joined(made[0].lists(use))
 
     def best_tokens(self, use: Projection) -> Tensor | None:
         """Return the argmax of each row, or None if the engine is to find it."""
@@ -169,6 +187,11 @@ def _pays(use: Projection) -> bool:
         and 0 < min(len(states) * LEAST_TOKENS_A_ROW, TOKENS_FOR_ANY_BATCH) <= tokens
         and use.scale > 0
     )
+
+
+def _joined(lists: Tensor) -> SparseLogits:
+    ids, logits = lists[..., : LONGEST_LIST // len(lists)].permute(1, 2, 0, 3).flatten(2)
+    return SparseLogits(ids, logits.view(torch.float32))
 
 
 def _spread(lists: Tensor, use: Projection, dtype: torch.dtype) -> Tensor:

@@ -5,6 +5,7 @@ The argument is the most blocks that may share a row, or 0 for no limit.
 
 import itertools
 import sys
+from types import SimpleNamespace
 
 import torch
 
@@ -22,20 +23,26 @@ from peer_inputs import adapter_inputs, call_every_adapter
 from plugins.test_vllm_layout import RULES, Layout, admitted, caught_up
 from specdec_jit import (
     DraftHead,
+    DraftTuner,
     DraftVocabulary,
     Logprobs,
+    Sampling,
+    SparseLogits,
     TokenHistory,
     compaction,
     distributed,
     draw_children,
     extract_draft_tokens,
+    propose,
     softmax,
     tree_mask,
     tree_positions,
+    verify_chain,
 )
 from specdec_jit._plugins.sglang import edits as sglang_edits
 from specdec_jit._plugins.sglang import step as sglang_step
-from specdec_jit._plugins.sglang.port import Call, PenaltyTables
+from specdec_jit._plugins.sglang.drafts import Drafter
+from specdec_jit._plugins.sglang.port import Admitted, Call, DraftRequest, PenaltyTables
 from specdec_jit.compat.tensorrt_llm import eagle_sample_and_accept_draft_tokens
 
 SCHEDULES = [(0, 0, 0), (1, 8, 3), (4, 2, 1), (16, 2, 2), (4, 2, 3, 1)]
@@ -160,5 +167,17 @@ with torch.device("cuda"):
         distributed.DraftHead(weight)(states)
     for call in list_proposals(4, 3000):
         call()
+    tuner, target = DraftTuner(2, slots=5), torch.randn(7, 3, 3000)
+    sampling = Sampling(**helpers.mixed_filters(7), draft_invariant=torch.arange(7) % 2)
+    for logits in (target[:, :2], SparseLogits(*target[:, :2].topk(70)[::-1])):
+        drafts, q = propose(logits, 0, sampling=sampling, tuner=tuner)
+        verify_chain(target, drafts, draft_probs=q, sampling=sampling, rule="block", tuner=tuner)
+    tables = torch.randint(3, (2, 3000)).int(), torch.ones(4, 2)
+    pool = SimpleNamespace(slots=8, device=target.device, entropy=0, penalty_tables=lambda: tables)
+    drafter, slots = Drafter(pool, 2, None, False, True), torch.arange(7)
+    drafter.admit([Admitted(n, 0.7, 9, 0.9, 0, n % 3 - 1, 0) for n in range(7)])
+    drafter.prepare()
+    drafter.draw(DraftRequest(target[:, 0], 1, slots, slots, drafts[:, :1], slots.clone()))
+    drafter.draw(DraftRequest(logits, 0, slots, slots))
 torch.cuda.synchronize()
 print("finished")

@@ -71,7 +71,8 @@ def test_the_command_line_reports_a_failure(tmp_path):
 def test_building_for_an_engine_builds_only_its_modules(tmp_path):
     options = ["--for", "sglang", "--cache-dir", tmp_path]
     run_python(ROOT / "scripts/aot_build.py", *options, CUDA_VISIBLE_DEVICES="")
-    assert {path.name.split("-")[0] for path in tmp_path.glob("*.so")} == {"sglang", "verify"}
+    built = {path.name.split("-")[0] for path in tmp_path.glob("*.so")}
+    assert built == {"sglang", "verify", "propose", "head"}
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

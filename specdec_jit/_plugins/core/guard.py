@@ -45,6 +45,11 @@ def expect_names(thing: Any, names: str) -> None:
 def expect_positions(function: Any, names: str) -> None:
     """Check that a call binds which gives these parameters by their positions."""
     by_name(function, names)
+    expect_first(function, names)
+
+
+def expect_first(function: Any, names: str) -> None:
+    """Check that these are its first parameters, for a wrapper that hands on all others."""
     if [*defaults_of(function)][: len(names.split())] != names.split():
         raise Unsupported(f"{function.__qualname__} takes its parameters in another order")
 

@@ -12,10 +12,16 @@ from ..._ops.history import TokenHistory
 from ..._types.history import history_fields
 from ..._types.probs import SparseProbs
 from . import edits
+from .drafts import Drafter
 from .port import Call, Release, Server, Stages, share_with_other_ranks
 from .step import Faults, block_outputs, tree_outputs, verify
 
 Stock = Callable[..., Any]
+
+
+def _one_list(device: str) -> SparseProbs:
+    probs = torch.ones(1, 1, 1, device=device)
+    return SparseProbs(torch.zeros_like(probs, dtype=torch.int64), probs)
 
 
 class Plugin:
@@ -23,28 +29,42 @@ class Plugin:
         self.release, self.is_active = release, False
         self.faults: Faults | None = None
         self.heads: Heads | None = None
+        self.drafter: Drafter | None = None
         self._postponed: Stages | None = None
 
     def warm_up(self, server: Server) -> None:
         """Make a call of each kind that this server needs."""
         size, device, rule = server.vocabulary_size, server.device, {"rule": server.rule()}
-        logits, q = torch.zeros(2, size, device=device), torch.ones(1, 1, size, device=device)
-        ids = torch.zeros(1, 2, dtype=torch.int64, device=device)
-        kinds = server.kinds_of_drafts()
-        links = (ids.new_tensor([[1, -1]]), ids - 1) if "tree" in kinds else None
+        q = torch.ones(1, 1, size, device=device)
         sampled: dict[str, list[dict[str, Any]]] = {
             "sampled chain": [{"draft_probs": q}],
-            "selector": [{"draft_probs": SparseProbs(ids[:, None, :1], q[..., :1])}],
+            "selector": [{"draft_probs": _one_list(device)}],
             "dspark": [{"draft_logits": q}, {"draft_logits": q.bfloat16()}],
         }
-        draftings = [{}, *(own | rule for kind in kinds for own in sampled.get(kind, ()))]
+        kinds = server.kinds_of_drafts()
+        self.faults = Faults(q.device)
+        self._verify_each(server, [{}, *(own | rule for k in kinds for own in sampled.get(k, ()))])
+
+    def warm_up_drafts(self, drafter: Drafter, server: Server) -> None:
+        drafter.warm_up(server.vocabulary_size)
+        tuner = {"tuner": drafter.teacher.tuner}
+        self._verify_each(
+            server, [tuner | {"draft_probs": _one_list(server.device), "rule": "block"}]
+        )
+
+    def _verify_each(self, server: Server, draftings: list[dict[str, Any]]) -> None:
+        size, device = server.vocabulary_size, server.device
+        logits, ids = (
+            torch.zeros(2, size, device=device),
+            torch.zeros(1, 2, dtype=torch.int64, device=device),
+        )
+        links = (ids.new_tensor([[1, -1]]), ids - 1) if "tree" in server.kinds_of_drafts() else None
         penalised = {"presence_penalty": 1} | history_fields(TokenHistory(1, size, device))
-        self.faults = Faults(logits.device)
+        assert self.faults is not None
         with warm_up():
             for drafting, settings in product(draftings, ({}, {"top_k": 2}, penalised)):
                 seeded = settings | {"seed": 0, "offset": 0}
-                result = verify(Call(logits, ids, seeded, drafting, links))
-                tree_outputs(result, 2, self.faults)
+                tree_outputs(verify(Call(logits, ids, seeded, drafting, links)), 2, self.faults)
 
     def run_stages(self, stock: Stock, *args: Any, **keywords: Any) -> Any:
         stages = self.release.stages(args, keywords) if self.is_active else None
@@ -61,6 +81,8 @@ class Plugin:
             if stages is not None:
                 edits.apply_the_rest(stages, self.release.logits_of(name, args, keywords))
             return stock(*args, **keywords)
+        if self.drafter is not None:
+            call = self.drafter.with_q(call)
         result = verify(call if stages is None else edits.with_the_rest(stages, call))
         if not call.depths:
             return block_outputs(result, call.most_tokens, self.faults)[: 2 + call.counts_trimmed]
@@ -78,6 +100,8 @@ class Plugin:
             )
         if self.is_active and self.faults is not None:
             self.faults.report()
+        if self.drafter is not None:
+            self.drafter.forget_step()
         if self.heads is not None:
             self.heads.note_step()
         return stock(*args, **keywords)

@@ -6,12 +6,12 @@ from typing import Any
 from ..._jit.errors import BuildError
 from ..._ops.drafter_heads import Heads
 from ..core import ranks
+from ..core.drafts import drafting_work
 from ..core.settings import KEEP, keep_setting
 from . import port, trial
 from .accepts import Plugin
+from .drafts import Drafter
 from .port import SGLANG
-
-_WORK = "verifies drafts"
 
 
 @functools.cache
@@ -55,16 +55,37 @@ def _start(plugin: Plugin, scheduler: Any) -> None:
         raise
     except Exception as error:
         refusal = SGLANG.explain(error)
-    refusal = ranks.common_refusal(server.groups, refusal, _WORK)
+    refusal = ranks.common_refusal(server.groups, refusal, "")
     plugin.is_active = not refusal
     if refusal:
         SGLANG.decline(refusal)
     elif server.verifies():
         plugin.heads = heads = Heads(SGLANG.log, keep_setting())
-        if keep_setting() and (processors := server.draft_processors()):
+        if processors := server.draft_processors() if keep_setting() else None:
             processors.install(heads)
-        if server.is_first_rank:
-            server.after_warm_up(lambda: SGLANG.announce(_WORK + heads.work()))
+        take_over = functools.partial(_take_over_drafting, plugin, server, processors, heads)
+        server.around_warm_up(take_over, lambda: _announce(plugin, server, heads))
+
+
+def _take_over_drafting(
+    plugin: Plugin, server: port.Server, processors: port.DraftProcessors | None, heads: Heads
+) -> None:
+    found = server.drafting(processors) if keep_setting() else None
+    if ranks.common_refusal(server.groups, "", str(found is None)) or found is None:
+        return
+    drafting, pool = found
+    plugin.drafter = drafter = Drafter(
+        pool, drafting.nodes, drafting.target_ids, server.is_seeded(), SGLANG.is_tested()
+    )
+    plugin.warm_up_drafts(drafter, server)
+    pool.watch_admissions(drafter.admit)
+    drafting.install(drafter, heads)
+
+
+def _announce(plugin: Plugin, server: port.Server, heads: Heads) -> None:
+    if server.is_first_rank:
+        draws = plugin.drafter is not None
+        SGLANG.announce(drafting_work(draws, tunes=draws) + heads.work())
 
 
 def _prepare(plugin: Plugin, server: port.Server) -> None:

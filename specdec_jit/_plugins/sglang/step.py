@@ -14,7 +14,7 @@ from .port import SGLANG, Call
 _PARENTS = Export("sglang", "sglang_parents")
 _TREE_OUTPUTS = Export("sglang", "sglang_tree_outputs")
 _BLOCK_OUTPUTS = Export("sglang", "sglang_block_outputs")
-_SGLANGS = {"convention": CONVENTIONS["sglang"], "settings_are_sglangs": True}
+SGLANGS = {"convention": CONVENTIONS["sglang"], "settings_are_sglangs": True}
 
 
 class Faults:
@@ -36,7 +36,7 @@ class Faults:
 
 
 def verify(call: Call) -> VerifyResult:
-    candidates, fields = call.candidates, call.settings | _SGLANGS
+    candidates, fields = call.candidates, call.settings | SGLANGS
     if call.links is None:
         fields["draft_tokens"] = candidates[:, 1:]
     else:

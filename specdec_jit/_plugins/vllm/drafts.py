@@ -1,47 +1,51 @@
-"""Draws vLLM's probabilistic drafts with `propose`, and keeps short lists for its dense cache."""
+"""Draws vLLM's drafts with `propose`, and keeps short lists in place of its dense cache."""
 
 import torch
 
-from ..._launch.export import Fields
 from ..._launch.libraries import library
+from ..._ops.drafter_heads import Heads
 from ..._ops.propose import PROPOSE
-from ..._ops.verify import drafting_code
 from ..._types.probs import SparseProbs
+from ..._types.tuner import tuner_fields
+from ..core.drafts import CHAIN, Teacher, row_fields
 from ..core.settings import keep_setting
-from .port import DraftRows, Speculator
-
-# vLLM embeds the drafts of its padding rows too, so those get id 0.
-_OPTIONS = {
-    "children": 1,
-    "drafting": drafting_code("with_replacement"),
-    "is_store": True,
-    "offsets_go_by_row": True,
-    "no_token": 0,
-}
+from .port import DraftRequest, DraftRows, Speculator, State
+from .slots import Slots
 
 
 class Drafter:
-    def __init__(self, speculator: Speculator, settings: Fields, vocabulary_size: int) -> None:
-        """`settings` has the draft temperature, the filters and the seed of each slot."""
-        self._speculator, self._size = speculator, vocabulary_size
-        slots, device = len(settings["temperature"]), settings["temperature"].device
+    """Attributes:
+    teacher: None if the user has set the draft temperature.
+    """
+
+    def __init__(self, speculator: Speculator, state: State, slots: Slots, heads: Heads) -> None:
+        self._speculator, self._size, self._heads = speculator, state.vocabulary_size, heads
+        self._penalties, steps = slots.penalties, speculator.steps
         # vLLM edits no draft after seeing its token, so the lists need not remember them.
-        self._q = SparseProbs.empty(slots, speculator.steps, keep_setting(), device)._replace(
-            drawn=None
-        )
-        lists = {"out_ids": self._q.ids, "out_probs": self._q.probs, "keep": keep_setting()}
-        self._fields = settings | lists | _OPTIONS
-        library("propose", device).finish_loading()
+        ids, probs, _ = SparseProbs.empty(state.slots, steps, keep_setting(), state.device)
+        self._q = DraftRows(probs, ids=ids)
+        lists = {"out_ids": ids, "out_probs": probs, "keep": keep_setting()}
+        self._fields = slots.for_drafts | lists | CHAIN | {"offsets_precede_drafts": True}
+        self.teacher = None
+        if speculator.temperature_scale is None:
+            self.teacher = Teacher(steps, state.slots, state.device)
+            self._fields |= tuner_fields(self.teacher.tuner)
+        library("propose", state.device).finish_loading()
 
     def install(self) -> None:
-        self._speculator.install(DraftRows(self._q.probs, ids=self._q.ids), self._draw)
+        self._speculator.install(self._q, self._penalties.count_the_step, self._draw)
 
-    def _draw(
-        self, logits: torch.Tensor, positions: torch.Tensor, slots: torch.Tensor, step: torch.Tensor
-    ) -> torch.Tensor:
+    def _draw(self, request: DraftRequest) -> torch.Tensor:
         """This is captured in vLLM's graphs, so one kernel serves requests of all kinds."""
-        rows = logits if logits.shape[1] <= self._size else logits[:, : self._size]
+        logits = request.logits
+        lists = self._heads.take_lists(logits) if logits.shape[1] <= self._size else None
         tokens = logits.new_empty(len(logits), dtype=torch.int64)
-        fields = {"draft_logits": rows, "node": step, "slots": slots, "offset": positions}
-        PROPOSE.launch(self._fields | fields | {"out_drafts": tokens}, writes_ours=True)
+        fields = row_fields(lists or logits[:, : self._size]) | {
+            "node": request.step,
+            "slots": request.slots,
+            "offset": request.positions,
+            "draft_tokens": request.earlier_drafts,
+            "out_drafts": tokens,
+        }
+        PROPOSE.launch(self._fields | fields, writes_ours=True)
         return tokens

@@ -61,15 +61,19 @@ def _plugin_for(worker: port.Worker, speculator: port.Speculator | None) -> Plug
     samplers = worker.samplers()
     if samplers is None:
         return None
-    samples_drafts = speculator is not None and speculator.is_waiting_for_cache()
+    is_asked = speculator is not None and speculator.is_waiting_for_cache()
+    draws = is_asked or (speculator is not None and not speculator.needs_argmax)
     processors = worker.draft_processors() if (keep := keep_setting()) else None
     heads = Heads(
         VLLM.log, max(keep, processors.least_keep if processors else 0), worker.own_memory
     )
+    is_tested = VLLM.is_tested()
     with worker.own_memory():
-        plugin = Plugin(samplers, speculator if samples_drafts else None, processors, heads)
-    if not VLLM.is_tested():
-        trial.compare(plugin, samples_drafts or samplers.has_dense_cache)
+        plugin = Plugin(samplers, speculator if draws else None, processors, heads)
+    # A release that was asked for the argmax may take it somewhere that we do not see.
+    plugin.slots.trusts_lists = is_asked or is_tested
+    if not is_tested:
+        trial.compare(plugin, is_asked or samplers.has_dense_cache)
     return plugin
 
 

@@ -28,6 +28,7 @@ class Penalties:
             "is_penalised": is_penalised,
             "vocabulary_size": state.vocabulary_size,
         }
+        self._last_batch: torch.Tensor | None = None
         # CUDA may wait for the GPU when it loads a kernel, so let that happen now.
         no_slot = torch.full((1,), -1, device=state.device)
         self.admit(no_slot)
@@ -40,3 +41,10 @@ class Penalties:
     def catch_up(self, slots: torch.Tensor) -> None:
         """Count what these slots have emitted since they were last counted, in one launch."""
         _CATCH_UP.launch(self._texts | {"idx_mapping": slots}, writes_ours=True)
+        self._last_batch = slots
+
+    def count_the_step(self) -> None:
+        """Catch up with the step that has just been verified, for its drafts to follow."""
+        if self._last_batch is not None:
+            self.catch_up(self._last_batch)
+        self._last_batch = None

@@ -2,6 +2,7 @@
 
 from ..._launch.libraries import library
 from ..._ops.drafter_heads import Heads
+from ..core.drafts import drafting_work
 from .drafts import Drafter
 from .faults import Faults
 from .part import is_worth_splitting
@@ -29,7 +30,7 @@ class Plugin:
         processors: DraftProcessors | None,
         heads: Heads,
     ) -> None:
-        """`speculator` is None unless it samples its drafts, and the plugin could do that."""
+        """`speculator` is None if it is to go on drawing its own drafts."""
         self.samplers, state = samplers, samplers.state
         library("vllm", state.device).finish_loading()
         self._processors, self.heads = processors, heads
@@ -38,8 +39,9 @@ class Plugin:
         self._drafter = None
         # A watermark and a replayed trace are for vLLM's own drafts.
         if speculator is not None and not state.has_own_draws:
-            self._drafter = Drafter(speculator, self.slots.for_drafts, state.vocabulary_size)
-        self.work = f"samples tokens and {'draws and ' if self._drafter else ''}verifies drafts"
+            self._drafter = Drafter(speculator, state, self.slots, heads)
+        self.teacher = self._drafter.teacher if self._drafter else None
+        self.work = "samples tokens and " + drafting_work(bool(self._drafter), bool(self.teacher))
         self._is_warming_up = False
 
     def install(self) -> None:
@@ -52,6 +54,8 @@ class Plugin:
 
     def end_warm_up(self) -> None:
         self.faults.clear()  # the logits of the warm-up mean nothing
+        if self.teacher is not None:
+            self.teacher.forget()
         self._is_warming_up = False
 
     def serve(self, batch: Batch, q: DraftRows, stock: Stock) -> SamplerOutput | None:
@@ -70,7 +74,7 @@ class Plugin:
 
         if used & WE_PENALISE:
             self.slots.penalties.catch_up(batch.slots)
-        step = Step(self.samplers, self.slots, self.faults, batch, q, used)
+        step = Step(self.samplers, self.slots, self.faults, batch, q, used, self.teacher)
         if used & COPIED:
             step.serve_by_route(routes, stock)
         else:
@@ -80,6 +84,6 @@ class Plugin:
         return step.output()
 
     def _warm_up(self, batch: Batch, q: DraftRows, stock: Stock) -> None:
-        Step(self.samplers, self.slots, self.faults, batch, q, 0).warm_up()
+        Step(self.samplers, self.slots, self.faults, batch, q, 0, self.teacher).warm_up()
         if self.samplers.state.has_own_draws or self.samplers.has_unknowns():
             stock(batch.logits, batch.inputs)  # so that it too is compiled, and its memory counted

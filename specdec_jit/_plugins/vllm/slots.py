@@ -9,6 +9,7 @@ import torch
 from ..._launch.export import VETTED, Fields
 from ..._types.logprobs import MOST_LISTED
 from ..._types.sampling import CONVENTIONS
+from ..core.records import table_of
 from .penalties import Penalties
 from .port import Samplers
 
@@ -19,9 +20,11 @@ VLLM_SAMPLES = 4  # Its own sampler draws the tokens.
 VLLM_SCORES = 8  # Its code gives the log-probabilities.
 WE_FILTER = 16
 WE_EDIT = 32  # Our launch applies the penalties, the biases or the minimum length.
-WE_PENALISE = 64  # It needs the request's history for that.
+WE_PENALISE = 64  # We keep the request's history, for that or for its drafts.
 WE_SCORE = 128  # Our second launch gives the log-probabilities.
 UNKNOWN = 256  # The request uses what we do not know, so all of its steps are vLLM's.
+SAMPLES = 512
+NEEDS_Q = 1024  # It samples with no seed, so the drafts that we draw for it are not fixed ones.
 COPIED = VLLM_EDITS | VLLM_FILTERS | VLLM_SAMPLES  # Any other request is verified in place.
 
 _FILTERS = "top_k", "top_p", "min_p"
@@ -44,6 +47,8 @@ _RECORD = np.dtype(
         ("list_lengths", np.int32, 2),  # of its biases and its stop tokens
         ("is_penalised", np.int32),
         ("is_scored", np.int32),
+        ("teaches", np.int32),
+        ("draft_invariant", np.int32),
         ("admitted", np.int32),  # The first records list the penalised slots that are new.
     ]
 )
@@ -60,11 +65,10 @@ class Slots:
     def __init__(self, samplers: Samplers) -> None:
         self._state, self._calls = state, _ = samplers.state, samplers.calls
         self._records = np.zeros(state.slots, _RECORD)
-        shape = state.slots, _RECORD.itemsize
-        self._table = torch.zeros(shape, dtype=torch.uint8, device=state.device)
-        column = {name: self._column(*place[:2]) for name, place in (_RECORD.fields or {}).items()}
+        self._table, column = table_of(self._records, state.device)
         self.draft_temperature, self._admitted = column["draft_temperature"], column["admitted"]
         self.prefill_len, self.is_scored = column["prefill_len"], column["is_scored"]
+        self.teaches, self.draft_invariant = column["teaches"], column["draft_invariant"]
         self.penalties = Penalties(state, column["is_penalised"], self.prefill_len)
         # See `complete_description` in engines/vllm/args.h for the second limit.
         self.most_listed = min(MOST_LISTED, math.isqrt(state.vocabulary_size))
@@ -87,8 +91,10 @@ class Slots:
                 "stop_tokens": state.stop_tokens,
             }
         )
+        self.trusts_lists = True  # Otherwise all our drafts are verified as fixed ones.
         self.for_filtered_rows = settings("is_sampled")
-        self.for_drafts = settings("draft_temperature", *_FILTERS)
+        self.for_drafts = settings("draft_temperature", "draft_invariant", *_FILTERS, *_PENALTIES)
+        self.for_drafts["history"] = self.penalties.table
         self.update()
 
     def settings_for(self, used: int) -> Fields:
@@ -107,6 +113,7 @@ class Slots:
         self.routes = routes = self._choose_routes()
         records = self._records
         records["is_penalised"], records["is_scored"] = routes & WE_PENALISE, routes & WE_SCORE
+        records["teaches"], records["draft_invariant"] = routes & SAMPLES, routes & NEEDS_Q == 0
         (admitted,) = (self._state.take_new_slots() & (routes & WE_PENALISE > 0)).nonzero()
         records["admitted"][: len(admitted)] = admitted
         self._calls.upload(records.view(np.uint8).reshape(self._table.shape), self._table)
@@ -115,10 +122,6 @@ class Slots:
 
     def _upload(self, data: bytes) -> torch.Tensor:
         return self._calls.upload(np.frombuffer(data, np.int64).copy())
-
-    def _column(self, dtype: np.dtype, start: int) -> torch.Tensor:
-        cells = self._table[:, start : start + dtype.itemsize]
-        return cells.view(getattr(torch, dtype.base.name)).squeeze(1)
 
     def _copy_settings(self) -> None:
         numbers, records = self._state.numbers(), self._records
@@ -148,9 +151,11 @@ class Slots:
         vllm_filters = vllm_scores & (needs.any_processing | state.is_batch_invariant)
         vllm_filters &= mode.startswith("processed")
 
-        routes = (needs.biases | needs.penalties) * WE_EDIT | needs.penalties * WE_PENALISE
+        routes = (needs.biases | needs.penalties) * WE_EDIT
         routes[needs.other_edits] = VLLM_EDITS
         routes[vllm_filters], routes[stock] = VLLM_FILTERS, VLLM_SAMPLES
         unknown = needs.unknown if self._calls.can_edit else needs.unknown | (routes & COPIED > 0)
         routes |= (filters & is_sampled) * WE_FILTER | unknown * UNKNOWN
+        routes |= is_sampled * SAMPLES | (is_sampled & ~needs.seed & self.trusts_lists) * NEEDS_Q
+        routes |= needs.penalties * WE_PENALISE
         return routes | we_score * WE_SCORE | vllm_scores * VLLM_SCORES

@@ -9,12 +9,15 @@ from ..._launch.export import Export, Fields
 from ..._launch.supplier import warm_up
 from ..._ops.verify import RULES
 from ..._types.logprobs import new_notes
+from ..core.drafts import Teacher
 from .faults import Faults
 from .logprobs import Logprobs
 from .part import Part, is_worth_splitting, parts_of
 from .port import Batch, DraftRows, Output, SamplerOutput, Samplers, Stock
 from .slots import (
     COPIED,
+    NEEDS_Q,
+    SAMPLES,
     VLLM_EDITS,
     VLLM_FILTERS,
     VLLM_SAMPLES,
@@ -40,10 +43,12 @@ class Step:
         batch: Batch,
         q: DraftRows,
         used: int,
+        teacher: Teacher | None,
     ) -> None:
         """`used` has the bits of all the requests' routes."""
         self._samplers, self._slots, self._faults = samplers, slots, faults
         self._batch, self._q = batch, q
+        self._teacher = None if q.ids is None else teacher
         self._tokens = batch.logits.new_empty(batch.size, batch.columns, dtype=torch.int64)
         self._counts = batch.logits.new_empty(batch.size, dtype=torch.int32)
         self._rejected = torch.empty_like(self._counts)
@@ -54,18 +59,24 @@ class Step:
     def verify_in_place(self, used: int, requests: torch.Tensor | None = None) -> None:
         """Verify the whole batch, or some of its requests, whose routes have these bits."""
         description = self._logprobs.description() if self._logprobs and used & WE_SCORE else None
-        self._verify(self._slots.settings_for(used), requests, None, description)
+        settings = self._settings_for(used)
+        if self._teacher is not None and used & SAMPLES:
+            settings |= self._teacher.lesson(len(self._batch.logits)) | {
+                "teaches": self._slots.teaches
+            }
+        self._verify(settings, requests, None, description)
 
     def warm_up(self) -> None:
         """Call each kernel that such a batch can need, so that none is compiled while serving."""
         slots, first = self._slots, np.arange(self._batch.size) == 0
         with warm_up():
-            for used in (0, WE_FILTER):
-                self.verify_in_place(used)
-                for part in self._parts(first, torch.float32):
-                    self._verify(slots.settings_for(used), part=part)
             description = Logprobs(self._samplers, slots, self._batch, False).description()
-            self._verify(slots.settings_for(WE_EDIT), description=description)
+            for drafts in (0,) if self._q.ids is None else (0, NEEDS_Q | SAMPLES):
+                for used in (drafts, drafts | WE_FILTER):
+                    self.verify_in_place(used)
+                    for part in self._parts(first, torch.float32):
+                        self._verify(self._settings_for(used), part=part)
+                self._verify(self._settings_for(drafts | WE_EDIT), description=description)
 
     def serve_by_route(self, routes: np.ndarray, stock: Stock) -> None:
         calls, slots = self._samplers.calls, self._slots
@@ -74,11 +85,11 @@ class Step:
             self.verify_in_place(bits_of(routes[in_place]), slots.on_device(in_place.nonzero()[0]))
         for part in self._parts(edited, torch.float32):
             part.logits = calls.edit(part.logits, part.rows)
-            self._verify(slots.settings_for(bits_of(routes[edited])), part=part)
+            self._verify(self._settings_for(bits_of(routes[edited])), part=part)
             del part  # before the next one is copied
         for part in self._parts(routes & VLLM_FILTERS > 0, torch.float32):
             part.logits = calls.scale_and_filter(calls.edit(part.logits, part.rows), part.rows)
-            self._verify(slots.for_filtered_rows, part=part)
+            self._verify(slots.for_filtered_rows | self._q_for(bits_of(routes)), part=part)
             assert self._logprobs is not None
             self._logprobs.add(part)
             del part
@@ -104,6 +115,24 @@ class Step:
         most = self._samplers.calls.most_copied_rows
         return parts_of(self._batch, self._slots, chosen, dtype, most)
 
+    def _settings_for(self, used: int) -> Fields:
+        return self._slots.settings_for(used) | self._q_for(used)
+
+    def _q_for(self, used: int) -> Fields:
+        """A seeded request's text must not depend on the tuner, so our drafts for it are fixed."""
+        q, is_ours = self._q, self._q.ids is not None
+        if q.values is None or (is_ours and not used & NEEDS_Q):
+            return {}
+        return {
+            "rule": RULES["block" if is_ours or self._samplers.uses_block_rule else "token"],
+            "draft_temperature": self._slots.draft_temperature,
+            "draft_invariant": self._slots.draft_invariant if is_ours else None,
+            "draft_logits": q.values,
+            "draft_ids": q.ids,
+            "row_mapping": q.row_of_slot,
+            "inverse_row_mapping": q.slot_of_row,
+        }
+
     def _verify(
         self,
         settings: Fields,
@@ -111,7 +140,7 @@ class Step:
         part: Part | None = None,
         description: Fields | None = None,
     ) -> None:
-        batch, q = self._batch, self._q
+        batch = self._batch
         fields = {
             **batch.fields,
             **settings,
@@ -126,15 +155,6 @@ class Step:
             fields |= {"logits": part.logits, "copy_rows": part.rows.cu_rows}
         if requests is not None:
             fields["requests"] = requests
-        if q.values is not None:
-            fields |= {
-                "rule": RULES["block" if self._samplers.uses_block_rule else "token"],
-                "draft_temperature": self._slots.draft_temperature,
-                "draft_logits": q.values,
-                "draft_ids": q.ids,
-                "row_mapping": q.row_of_slot,
-                "inverse_row_mapping": q.slot_of_row,
-            }
         if self._logprobs is not None:
             fields["row_tokens"] = self._logprobs.row_tokens
         if description is not None:

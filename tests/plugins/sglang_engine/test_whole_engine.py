@@ -9,7 +9,6 @@ import scipy.stats
 import transformers
 
 from bench import made_up
-from bench.pair import VARIANTS
 from bench.sglang_probe import Sglang
 from byte_tokenizer import write_tokenizer
 
@@ -97,7 +96,7 @@ def test_greedy_text_equals_stock(engine, extras):
     for prompt in made_up.prompts(3, 20):
         stock, ours = (
             (generate(engine, variant, [prompt] * len(settings), settings, 24), engine.logprobs)
-            for variant in VARIANTS
+            for variant in ("stock", "plugin")
         )
         assert ours == stock and len(ours[0][0]) >= 9 and bool(ours[1]) == ("logprobs" in extras)
 
@@ -105,7 +104,20 @@ def test_greedy_text_equals_stock(engine, extras):
 def test_the_drafter_reads_a_small_copy_of_the_head(engine):
     assert bool(engine.ask("heads")) == (engine.name not in ("ngram", "dspark"))
     if engine.name in ("chain", "tree", "block_rule", "seeded"):
-        assert engine.generate_and_count(made_up.prompts(8, 20), [{"temperature": 0.0}] * 8, 48) > 2
+        assert (
+            engine.generate_and_count(made_up.prompts(8, 20), [{"temperature": 0.0}] * 8, 48)[1] > 2
+        )
+
+
+def test_the_plugin_draws_and_tunes_the_drafts_of_chains(engine):
+    generate(engine, "plugin", made_up.prompts(32, 20), [{"temperature": 2.0}] * 32, 48)
+    scales = engine.ask("scales")
+    assert (scales is not None) == (engine.name in ("chain", "seeded", "standalone", "dflash"))
+    if engine.name == "chain":  # The other drafters' weights are not planted.
+        requests = made_up.prompts(32, 20), [{"temperature": 1.5, "top_k": 8}] * 32, 48
+        ours = engine.generate_and_count(*requests)[1]
+        engine.watch("stock", 0, False)  # It takes the same drafts as fixed ones.
+        assert ours > 1.1 * engine.generate_and_count(*requests)[1] and 0.5 < scales[0] < 2
 
 
 def test_sampled_requests_keep_their_grammar(engine):
@@ -114,11 +126,14 @@ def test_sampled_requests_keep_their_grammar(engine):
     assert all(re.fullmatch("[a-f]{24}", engine.tokenizer.decode(text)) for text in texts)
 
 
-def test_sampled_text_is_distributed_like_stock(engine):
+@pytest.mark.parametrize("extras", [{}, {"presence_penalty": 2.0, "regex": "[a-c]{9}"}], ids=bool)
+def test_sampled_text_is_distributed_like_stock(engine, extras):
     """The first token comes from the prefill, and the next two from verification."""
+    if extras and engine.name not in ("chain", "dflash"):
+        pytest.skip("these two show it for our own drafts")
 
     def counts(variant, temperature):
-        filters = {"temperature": temperature, "top_k": 3, "top_p": 0.97}
+        filters = {"temperature": temperature, "top_k": 3, "top_p": 0.97} | extras
         settings = [filters | {"sampling_seed": seed} for seed in range(800)]
         texts = generate(engine, variant, made_up.prompts(1, 8) * 800, settings, 3)
         return Counter(map(tuple, texts))

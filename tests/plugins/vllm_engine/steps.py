@@ -34,6 +34,7 @@ class SpeculationConfig:
     enable_adaptive_verification: bool = False
     rejection_sample_method: str = "standard"
     draft_temperature_scale: float | None = None
+    use_local_argmax_reduction: bool = False
     synthetic_acceptance_rates: tuple = (0.5,) * DRAFTS
     fly_window_size: int | None = None
     fly_entropy_threshold: float = 0.3

@@ -23,9 +23,9 @@ from specdec_jit._plugins.core.settings import KEEP
 
 SAMPLED = {"draft_sample_method": "probabilistic"}
 ENGINES = {
-    "fixed drafts": {},
-    "block rule": SAMPLED | {"rejection_sample_method": "block"},
-    "dense cache": SAMPLED,
+    "defaults": {},
+    "fixed drafts": {"draft_temperature_scale": 0.0},
+    "dense cache": SAMPLED | {"rejection_sample_method": "block"},
     "adaptive": SAMPLED | {"enable_adaptive_verification": True},  # it needs CUDA graphs
 }
 TOKENS = 24 if HAS_GPU else 6
@@ -56,9 +56,9 @@ def llm(request, tmp_path_factory):
         patch.setenv(KEEP, "0" if request.param == "dense cache" else "")
         if request.param == "dense cache":
             pose_as_a_later_release(patch)
-        sleeps = {"enable_sleep_mode": HAS_GPU and request.param == "block rule"}
+        sleeps = {"enable_sleep_mode": HAS_GPU and request.param == "defaults"}
         engine = engines.start(tmp_path_factory.mktemp("model"), ENGINES[request.param], **sleeps)
-    assert engine.collective_rpc("probe_has_lists") == [request.param in ("block rule", "adaptive")]
+    assert engine.collective_rpc("probe_has_lists") == [request.param in ("defaults", "adaptive")]
     engine.name = request.param
     flagged = runner_of(engine).sampler.specdec_jit.faults.tensor
     yield engine
@@ -211,7 +211,9 @@ def mixed_settings(count):
         "min_p": [0.0, 0.0, 0.05],
     }
     return [
-        {name: rng.choice(values) for name, values in choices.items()} | EXTRAS[n % 7] | {"seed": n}
+        {name: rng.choice(values) for name, values in choices.items()}
+        | EXTRAS[n % 7]
+        | {"seed": n if n % 4 == 3 else None}
         for n in range(count)
     ]
 
@@ -229,6 +231,20 @@ def test_mixed_requests_follow_vllms_own_law(llm):
         assert right > 1e-4 > wrong
 
 
+def test_a_seeded_text_does_not_depend_on_the_tuner(llm):
+    if llm.name != "defaults":
+        pytest.skip("one engine is enough")
+    settings, tuner = [{"seed": 3, "top_k": 9}], runner_of(llm).sampler.specdec_jit.teacher.tuner
+    tuner.reset()
+    (first,) = generate(llm, "plugin", settings)
+    assert tuner._tunings[0, 1:].any()
+    with torch.inference_mode():
+        tuner._tunings[:, 0], tuner._tunings[:, 1] = 0, 1e3  # the argmax
+    (again,) = generate(llm, "plugin", settings)
+    assert again.token_ids == first.token_ids and not tuner.scales.any()
+    tuner.reset()
+
+
 @pytest.mark.gpu
 def test_sleep_frees_the_plugins_tables_and_waking_restores_them(llm):
     from vllm.device_allocator.cumem import CuMemAllocator
@@ -241,7 +257,12 @@ def test_sleep_frees_the_plugins_tables_and_waking_restores_them(llm):
     slots, pooled = runner.sampler.specdec_jit.slots, CuMemAllocator.get_instance().pointer_to_data
     ((head, _),) = runner.sampler.specdec_jit.heads._made.values()
     q = runner.speculator.draft_logits.q
-    for tensor in (slots.penalties.table, q.values, head._copy["fields"]):
+    for tensor in (
+        slots.penalties.table,
+        runner.sampler.specdec_jit.teacher.tuner._lists,
+        q.values,
+        head._copy["fields"],
+    ):
         assert any(0 <= tensor.data_ptr() - at < own.handle[1] for at, own in pooled.items())
     llm.sleep()
     llm.wake_up()
@@ -255,7 +276,7 @@ def test_a_grammar_is_obeyed(llm):
     use_sampler(runner_of(llm), "plugin")
     requests = [
         SamplingParams(**own, structured_outputs=StructuredOutputsParams(regex=pattern))
-        for own in ({"temperature": 0.0}, {"top_k": 3, "top_p": 0.9, "seed": 1})
+        for own in ({"temperature": 0.0}, {"top_k": 3, "top_p": 0.9})
     ]
     free = SamplingParams(temperature=0.0, max_tokens=4)
     outputs = llm.generate(prompts(3, 4), [*requests, free], use_tqdm=False)

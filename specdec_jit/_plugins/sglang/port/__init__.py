@@ -4,12 +4,15 @@ Making a `Release` checks all that the hooks will read later, and raises if SGLa
 """
 
 from .calls import Call, Release
+from .drafting import Admitted, DraftRequest, Pool
+from .heads import DraftProcessors
 from .made_up import MadeUp
 from .names import ACCEPTS, COMMIT, SGLANG, STAGES
 from .server import Server, around, before_and_after_start, share_with_other_ranks
 from .stages import PenaltyTables, Stages
 
 __all__ = [
-    "ACCEPTS", "COMMIT", "SGLANG", "STAGES", "Call", "MadeUp", "PenaltyTables", "Release", "Server",
-    "Stages", "around", "before_and_after_start", "share_with_other_ranks",
+    "ACCEPTS", "COMMIT", "SGLANG", "STAGES", "Admitted", "Call", "DraftProcessors", "DraftRequest",
+    "MadeUp", "PenaltyTables", "Pool", "Release", "Server", "Stages", "around",
+    "before_and_after_start", "share_with_other_ranks",
 ]  # fmt: skip

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...._ops.drafter_heads import Heads, Projection
+from ...._types.logits import SparseLogits
 from ...core import guard
 from . import names
 
@@ -36,16 +37,20 @@ class DraftProcessors:
         }
         self._dflash = resolve_name(names.DFLASH_SAMPLER) if algorithm.is_dflash() else None
         if self._dflash is not None:
-            guard.expect_positions(self._dflash.__call__, "self hidden_states")
+            guard.expect_first(
+                self._dflash.__call__, "self hidden_states input_ids req_pool_indices"
+            )
             guard.expect_names(self._dflash, "weight block_size num_org org_vocab_start tp_group")
         self._parallel = resolve_name("sglang.srt.runtime_context:get_parallel")
+        # If set, it makes DFlash's drafts from their rows and their requests' slots.
+        self.draw_block: Callable[[Tensor | SparseLogits, Tensor], Tensor] | None = None
 
     def install(self, heads: Heads) -> None:
         for module, call in self._calls.items():
             module._get_logits = torch.compiler.disable(self._stand_in(module, call, heads))
         if self._dflash is not None:
             self._dflash.__call__ = functools.partialmethod(
-                _draft_block, self._dflash.__call__, heads
+                _draft_block, self._dflash.__call__, self, heads
             )
 
     def _stand_in(self, processor: Any, call: guard.Parameters, heads: Heads) -> Any:
@@ -77,6 +82,7 @@ class DraftProcessors:
 def _draft_block(
     sampler: Any,
     stock: Callable[..., None],
+    processors: DraftProcessors,
     heads: Heads,
     hidden_states: Tensor,
     *rest: Any,
@@ -93,7 +99,15 @@ def _draft_block(
     # Only the last ranks' slices have padding, which `real` leaves out.
     size = len(weight) * (group.world_size if group else 1)
     use = Projection(states, weight, size, whole_rows, real=sampler.num_org)
-    tokens = heads.best_tokens(_across(group, use))
+    use, shape = _across(group, use), (-1, sampler.block_size - 1)
+    if processors.draw_block is None:
+        tokens = heads.best_tokens(use)
+    else:
+        lists, slots = heads.lists(use), rest[1] if len(rest) > 1 else more["req_pool_indices"]
+        rows = lists and SparseLogits(*(own.unflatten(0, shape) for own in lists))
+        tokens = processors.draw_block(
+            rows or whole_rows(states).unflatten(0, shape), slots
+        ).flatten()
     if tokens is None:
         return stock(sampler, hidden_states, *rest, **more)
     sampler.out[: len(tokens)].copy_(tokens)

@@ -6,10 +6,11 @@ SPECULATIVE, SAMPLING = "sglang.srt.speculative.", "sglang.srt.sampling."
 
 SGLANG = Engine(
     "SGLang",
-    tested={"1.0.1": "d18aa5e75792640f"},
+    tested={"1.0.1": "0b62cb81b4757ce4"},
     modules=[
         *(SAMPLING + name for name in ("sampling_pipeline", "sampling_params_pool", "penalties")),
         *(SPECULATIVE + name for name in ("eagle_utils", "dflash_utils", "dflash_worker_v2")),
+        SPECULATIVE + "eagle_worker_v2",
         SPECULATIVE + "dspark_components.dspark_verify",
         "sglang.srt.layers.sampling_renorm",
         "sglang.kernels.ops.speculative.verify_sampling",
@@ -28,6 +29,10 @@ ACCEPTS = EAGLE, DFLASH, SELECTOR, DSPARK
 
 PROCESSOR = "sglang.srt.layers.logits_processor:LogitsProcessor"
 DFLASH_SAMPLER = SPECULATIVE + "dflash_worker_v2:_DflashDraftSampler"
+DFLASH_WORKER = SPECULATIVE + "dflash_worker_v2:DFlashWorkerV2"
+EAGLE_WORKER = SPECULATIVE + "eagle_worker_v2"
+SEED_OF = SAMPLING + "sampling_params_pool:_seed"
+PLAIN_RUNTIME = SPECULATIVE + "eagle_megakernel:STOCK_EAGLE_DRAFT_RUNTIME"
 REQUEST = SAMPLING + "sampling_params:SamplingParams"
 INFO = SAMPLING + "sampling_batch_info:SamplingBatchInfo"
 FACTS = SAMPLING + "sampling_batch_info:SamplingFacts"
@@ -100,6 +105,15 @@ READ = {
     "sglang.srt.managers.schedule_batch:ScheduleBatch": """reqs seq_lens sampling_info
         spec_algorithm return_logprob""",
 }
+
+# The methods of an EAGLE drafter that the port wraps, with their first parameters.
+DRAFTING = {
+    "_run_draft_extend_for_prefill": "batch",
+    "_draft_extend_for_decode": "batch batch_result",
+    "draft_forward": "forward_batch",
+    "draft": "batch",
+}
+ARGMAX_PARAMETERS = "next_token_logits positions draft_tokens draft_token_column"
 
 # The methods that the port calls, with the parameters that it gives them in this order.
 CALLED = {

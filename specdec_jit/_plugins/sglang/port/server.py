@@ -13,6 +13,7 @@ from ...core.engine import UNSET, Unsupported
 from ...core.ranks import Groups
 from . import names
 from .calls import rule_of
+from .drafting import Blocks, Chains, Pool
 from .heads import DraftProcessors
 
 _CONTEXT, _HOOKS = "sglang.srt.runtime_context:", "sglang.srt.plugins.hook_registry:"
@@ -70,14 +71,15 @@ class Server:
         self.vocabulary_size: int = scheduler.model_config.vocab_size
         self.device: str = scheduler.tp_worker.model_runner.device
 
-    def after_warm_up(self, action: Callable[[], None]) -> None:
-        """The drafter has then run, and its graphs have been captured."""
+    def around_warm_up(self, before: Callable[[], None], after: Callable[[], None]) -> None:
+        """Its memory pools exist before, and the drafter's graphs are captured in between."""
         if (capture := getattr(self._scheduler, "init_all_cuda_graphs", None)) is None:
-            return action()
+            return after()
 
         def capture_and_act(*args: Any, **keywords: Any) -> Any:
+            before()
             result = capture(*args, **keywords)
-            action()
+            after()
             return result
 
         self._scheduler.init_all_cuda_graphs = capture_and_act
@@ -103,6 +105,36 @@ class Server:
         with suppress(Exception):
             return DraftProcessors(self._scheduler)
         return None
+
+    def drafting(self, processors: DraftProcessors | None) -> tuple[Chains | Blocks, Pool] | None:
+        """Return None if SGLang is to go on drawing its own drafts."""
+        scheduler, kinds = self._scheduler, self.kinds_of_drafts()
+        try:
+            spec, parallel = (resolve_name(_CONTEXT + n)() for n in ("get_spec", "get_parallel"))
+            # Sampled drafts would only lose where SGLang's own verification takes them as fixed.
+            thresholds = (
+                spec.speculative_accept_threshold_single,
+                spec.speculative_accept_threshold_acc,
+            )
+            modules = scheduler.tp_worker.model_runner.model.modules()
+            samples_shards = any(
+                getattr(own, "_sharded_verify_temperature_keys", 0) for own in modules
+            )
+            # A pipeline verifies other batches between a batch's drafts and their verification.
+            if thresholds != (1, 1) or samples_shards or parallel.pp_size > 1:
+                return None
+            if kinds == ["chain"]:
+                return Chains(scheduler), Pool(scheduler)
+            if "dflash" in kinds and processors is not None:
+                return Blocks(scheduler, processors), Pool(scheduler)
+        except Exception:
+            names.SGLANG.log.debug("specdec_jit leaves the drafts to SGLang:", exc_info=True)
+        return None
+
+    def is_seeded(self) -> bool:
+        """Whether the requests' seeds reach the verification."""
+        options = resolve_name(_CONTEXT + "get_exec")().deterministic
+        return options.enable_deterministic_inference and not self._algorithm.uses_block_verify()
 
     def rule(self) -> str:
         return rule_of(resolve_name(_CONTEXT + "get_spec")().speculative_use_block_verification)

@@ -9,12 +9,12 @@ from .calls import Calls
 from .heads import DraftProcessors
 from .names import VLLM
 from .samplers import Samplers
-from .speculator import Speculator
+from .speculator import DraftRequest, Speculator
 from .state import Needs, State
 from .worker import Worker, after_each_worker_starts, copy_variables_to_ray_workers
 
 __all__ = [
-    "VLLM", "Batch", "Calls", "DraftProcessors", "DraftRows", "Needs", "Output", "Rows",
-    "SamplerOutput", "Samplers", "Scores", "Speculator", "State", "Stock", "Worker",
+    "VLLM", "Batch", "Calls", "DraftProcessors", "DraftRequest", "DraftRows", "Needs", "Output",
+    "Rows", "SamplerOutput", "Samplers", "Scores", "Speculator", "State", "Stock", "Worker",
     "after_each_worker_starts", "copy_variables_to_ray_workers",
 ]  # fmt: skip

@@ -116,7 +116,9 @@ class DraftLists:
     """Stands in for vLLM's dense cache, which it only hands on to the rejection sampler."""
 
     q: DraftRows
+    prepare: Callable[[], None]
     row_mapping = None
 
     def assign(self, *_: Any, **__: Any) -> None:
-        """Only a sharded cache has rows to give out."""
+        """vLLM calls this before it drafts, for a sharded cache to give out its rows."""
+        self.prepare()

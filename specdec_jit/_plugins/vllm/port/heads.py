@@ -52,6 +52,7 @@ class DraftProcessors:
                 ),
                 stock=lambda states: stock(**given | {"hidden_states": states}),
                 bias=given["embedding_bias"],
+                is_final=processor.scale == 1 and processor.soft_cap is None,
             )
             if ranks > 1:
                 group = self._group()

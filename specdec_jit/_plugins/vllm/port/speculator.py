@@ -1,9 +1,9 @@
-"""A speculator that samples its drafts, and would keep whole rows of logits in a dense cache."""
+"""A speculator whose drafts the plugin can draw, and the dense cache that it then does without."""
 
 import functools
 from collections.abc import Callable
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -12,8 +12,15 @@ from ...core.engine import Unsupported
 from . import names
 from .batch import DraftLists, DraftRows
 
-# Given the logits, and the position, slot and draft step of each of their rows.
-Draw = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+class DraftRequest(NamedTuple):
+    """One call of the drafter. The tensors have an entry for each row, or one for all."""
+
+    logits: Tensor
+    positions: Tensor  # of the token before the draft
+    slots: Tensor
+    step: Tensor
+    earlier_drafts: Tensor | None  # None if all of a step's drafts are drawn at once
 
 
 class Speculator:
@@ -22,6 +29,10 @@ class Speculator:
         self._postponed: Callable[[], None] | None = None
         self._has_other_cache = False
         self.steps: int = speculator.num_speculative_steps
+        config = speculator.speculative_config
+        self.temperature_scale: float | None = getattr(config, "draft_temperature_scale", None)
+        self.needs_argmax: bool = self.temperature_scale == 0 or config.use_local_argmax_reduction
+        self._drafts: Tensor = speculator.draft_tokens
         self._call = guard.Parameters(
             *(names.VLLM.log, speculator.sample_draft),
             needed="hidden_states sample_src_positions idx_mapping draft_step spec_step_idx",
@@ -59,15 +70,20 @@ class Speculator:
         if allocate is not None:
             allocate()
 
-    def install(self, q: DraftRows, draw: Draw) -> None:
+    def install(
+        self, q: DraftRows, prepare: Callable[[], None], draw: Callable[[DraftRequest], Tensor]
+    ) -> None:
+        """`prepare` is called between a step's verification and its drafting."""
+
         def sample_draft(*args: Any, **keywords: Any) -> Tensor:
             given = self._call.read(args, keywords)
             assert given is not None
             logits = self._logits(given["hidden_states"], given["spec_step_idx"])
             slots, step = given["idx_mapping"], given["draft_step"]
-            tokens = draw(logits, given["sample_src_positions"], slots, step)
+            earlier = None if step.dim() else self._drafts[: len(logits)]
+            tokens = draw(DraftRequest(logits, given["sample_src_positions"], slots, step, earlier))
             self._predict(logits, slots, step)
             return tokens
 
-        self._own.draft_logits, self._own.sample_draft = DraftLists(q), sample_draft
+        self._own.draft_logits, self._own.sample_draft = DraftLists(q, prepare), sample_draft
         self._postponed = None
