@@ -1,18 +1,20 @@
-"""Times a stock engine and one with the plugin in turns, for benchmark_{vllm,sglang}.py."""
+"""Times stock engines and one with the plugin in turns, for benchmark_{vllm,sglang}.py."""
 
 import argparse
 import json
 import math
+import operator
 import re
 import statistics
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from itertools import cycle, islice, product
 from pathlib import Path
 from typing import Any
 
 from . import made_up
-from .pair import VARIANTS, Pair, Start
+from .lineup import VARIANTS, Lineup, Start
 
 FILTERED = {"temperature": 0.7, "top_k": 20, "top_p": 0.9}
 GREEDY = {"temperature": 0.0}
@@ -22,6 +24,7 @@ LOGPROBS = {"logprobs": 5}
 # Each gives the settings of all requests, further ones for some, and the step between those.
 SETTINGS: dict[str, tuple[dict[str, Any], dict[str, Any], int]] = {
     "top-k+p": (FILTERED, {}, 1),
+    "chat": (FILTERED | {"top_p": 0.8}, {}, 1),
     "greedy": (GREEDY, {}, 1),
     "temperature": ({"temperature": 0.7}, {}, 1),
     "top-p": ({"temperature": 1.0, "top_p": 0.95}, {}, 1),
@@ -49,56 +52,72 @@ _PROFILED_TOKENS = 32
 
 
 def run_turns(
-    pair: Pair, case: Case, tokens: int, rounds: int = 1, profiles: bool = False
+    lineup: Lineup,
+    args: argparse.Namespace,
+    case: Case,
+    tokens: int,
+    rounds: int = 1,
+    profiles: bool = False,
 ) -> Iterator[Figure]:
-    """Generate with each variant in each round. They alternate in going first, as clocks drift."""
-    setting, batch = case
+    """Generate with each variant in each round. Their order alternates, as clocks drift."""
+    (setting, batch), variants = case, args.variants
     common, special, step = SETTINGS[setting]
     requests = [common | (special if n % step == 0 else {}) for n in range(batch)]
-    for variant in islice(cycle(VARIANTS + VARIANTS[::-1]), rounds * len(VARIANTS)):
-        figures = pair.turn(variant, made_up.prompts(batch, 32), requests, tokens, profiles)
-        for name, values in figures.items():
+    prompts = [*islice(cycle(args.prompts or made_up.prompts(batch, 32)), batch)]
+    for variant in islice(cycle(variants + variants[::-1]), rounds * len(variants)):
+        for name, values in lineup.turn(variant, prompts, requests, tokens, profiles).items():
             yield variant, name, values
 
 
-def gain(figures: dict[str, list[float]]) -> tuple[float, float]:
-    """Of the plugin over stock, in percent: the mean over the rounds, and its standard error."""
-    gains = [100 * (ours / stock - 1) for stock, ours in zip(*figures.values(), strict=True)]
+def gain(stock: list[float], ours: list[float]) -> tuple[float, float]:
+    """In percent: the mean over the rounds, and its standard error."""
+    gains = [100 * (own / theirs - 1) for theirs, own in zip(stock, ours, strict=True)]
     return statistics.mean(gains), statistics.stdev(gains) / len(gains) ** 0.5
 
 
-def measure(pair: Pair, args: argparse.Namespace) -> dict[Case, dict[str, Any]]:
+def measure(lineup: Lineup, args: argparse.Namespace) -> dict[Case, dict[str, Any]]:
     """Return each case's values, by column and then by variant."""
     cases = list(product(filter(re.compile(args.only).search, SETTINGS), args.batches))
     figures: dict[Case, dict[str, Any]] = {
-        case: {name: {variant: [] for variant in VARIANTS} for name in COLUMNS} for case in cases
+        case: {name: {variant: [] for variant in args.variants} for name in (*COLUMNS, "texts")}
+        for case in cases
     }
     for case in cases:
-        list(run_turns(pair, case, 8))  # warms up
-        for variant, name, values in run_turns(pair, case, args.tokens, args.rounds):
+        turns = partial(run_turns, lineup, args, case)
+        list(turns(8))  # warms up
+        for variant, name, values in turns(args.tokens, args.rounds):
             figures[case][name][variant] += values
-        for variant, name, values in run_turns(pair, case, args.short_tokens, 2 * args.rounds):
+        for variant, name, values in turns(args.short_tokens, 2 * args.rounds):
             figures[case]["short_tokens_per_s"][variant] += values * (name == "tokens_per_s")
     # The profiler comes last, as launches stay slower in a process once it has run there.
     for case in cases:
-        for variant, name, values in run_turns(pair, case, _PROFILED_TOKENS, profiles=True):
+        for variant, name, values in run_turns(lineup, args, case, _PROFILED_TOKENS, profiles=True):
             figures[case][name][variant] += values
     return figures
 
 
 def report(start: Start, args: argparse.Namespace) -> None:
-    with closing(Pair(start, args)) as pair:
-        figures = measure(pair, args)
-    print(f"{' / '.join(VARIANTS):32}", *(f"{name:>18}" for name in COLUMNS), "  gains, %")
+    with closing(Lineup(start, args)) as lineup:
+        figures = measure(lineup, args)
     rows = {f"{setting} B={batch}": row for (setting, batch), row in figures.items()}
+    if args.json:
+        args.json.write_text(json.dumps(rows))
+    first, last = args.variants[0], args.variants[-1]
+    print(
+        f"{' / '.join(args.variants):32}",
+        *(f"{name:>24}" for name in COLUMNS),
+        f"  gains over {first}, %",
+    )
     for label, row in rows.items():
         medians = {name: map(_median, row[name].values()) for name in COLUMNS}
         cells = [" / ".join(map(form.format, medians[name])) for name, form in COLUMNS.items()]
         if args.rounds > 1:
-            cells += ["{:+.1f} ± {:.1f}".format(*gain(row[name])) for name in _THROUGHPUTS]
-        print(f"{label:32}", *(f"{cell:>18}" for cell in cells), flush=True)
-    if args.json:
-        args.json.write_text(json.dumps(rows))
+            gains = (gain(row[name][first], row[name][last]) for name in _THROUGHPUTS)
+            cells += [f"{mean:+.1f} ± {error:.1f}" for mean, error in gains]
+        if "greedy" in label:
+            same = list(map(operator.eq, row["texts"][first], row["texts"][last]))
+            cells.append(f"{sum(same)} of {len(same)} texts equal")
+        print(f"{label:32}", *(f"{cell:>24}" for cell in cells), flush=True)
 
 
 def _median(values: list[float]) -> float:
@@ -118,6 +137,13 @@ def parser(description: str) -> argparse.ArgumentParser:
     )
     made.add_argument(
         "--start-together", action="store_true", help="for engines whose KV cache has a fixed size"
+    )
+    made.add_argument("--variants", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    made.add_argument(
+        "--prompts",
+        type=lambda name: json.loads(Path(name).read_text()),
+        metavar="FILE",
+        help="lists of token ids, as JSON; by default random ones",
     )
     made.add_argument("--batches", type=int, nargs="+", default=[1, 32, 128])
     made.add_argument("--only", default="", metavar="REGEX", help=f"of {'; '.join(SETTINGS)}")

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from . import made_up
@@ -46,10 +47,12 @@ class Sglang:
 
     def generate_and_count(
         self, prompts: list[list[int]], requests: list[dict[str, Any]], tokens: int
-    ) -> float:
-        counts = [own["meta_info"] for own in self.generate(prompts, requests, tokens)]
+    ) -> tuple[list[list[int]], float]:
+        outputs = self.generate(prompts, requests, tokens)
+        counts = [own["meta_info"] for own in outputs]
         emitted = sum(own["completion_tokens"] - 1 for own in counts)
-        return emitted / sum(own["spec_verify_ct"] for own in counts)
+        steps = sum(own["spec_verify_ct"] for own in counts)
+        return [own["output_ids"] for own in outputs], emitted / steps
 
     def figures(self) -> dict[str, list[float]]:
         return self.ask("figures")
@@ -76,6 +79,8 @@ class _Probe:
 
     def reseed(self, _: Any) -> None:
         torch.manual_seed(0)
+        if self._plugin.drafter is not None:
+            self._plugin.drafter.random = np.random.default_rng(0)
 
     def watch(self, _: Any, variant: str, requests: int, profiles: bool) -> None:
         self._plugin.is_active = variant == "plugin"
@@ -86,6 +91,10 @@ class _Probe:
 
     def heads(self, _: Any) -> str:
         return self._plugin.heads.work()
+
+    def scales(self, _: Any) -> list[float] | None:
+        drafter = self._plugin.drafter
+        return drafter and drafter.teacher.tuner.scales.tolist()
 
     def faults(self, _: Any) -> list[int]:
         return self._plugin.faults.tensor.tolist()

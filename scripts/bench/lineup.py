@@ -1,6 +1,6 @@
-"""A stock engine and one with the plugin, on one GPU and each in a process of its own.
+"""The engines that are compared, on one GPU and each in a process of its own.
 
-One engine could not be both, as the drafter's head is part of its CUDA graphs.
+One engine could not be them all, as the way that it drafts is part of its CUDA graphs.
 """
 
 import argparse
@@ -16,7 +16,8 @@ from typing import Any, Protocol
 
 from specdec_jit._plugins.core.settings import KEEP
 
-VARIANTS = ("stock", "plugin")
+# Stock with its defaults, stock with its best lossless options, and the switch alone.
+VARIANTS = ("stock", "best", "plugin")
 
 
 class Engine(Protocol):
@@ -25,8 +26,8 @@ class Engine(Protocol):
 
     def generate_and_count(
         self, prompts: list[list[int]], requests: list[dict[str, Any]], tokens: int
-    ) -> float:
-        """Return the tokens that a request has got in a step. The settings have vLLM's names."""
+    ) -> tuple[list[list[int]], float]:
+        """Return the texts and their tokens a step. The settings have vLLM's names."""
 
     def figures(self) -> dict[str, list[float]]:
         """Those of `Stopwatch.stop`, since `watch`."""
@@ -34,15 +35,17 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
-Start = Callable[[argparse.Namespace, Path], Engine]  # The folder is for its files.
+Start = Callable[
+    [argparse.Namespace, Path, str], Engine
+]  # with a folder for its files, and its variant
 
 _own: dict[str, Engine] = {}  # of this process
 
 
-class Pair:
+class Lineup:
     def __init__(self, start: Start, args: argparse.Namespace) -> None:
         context, self._folder = multiprocessing.get_context("spawn"), tempfile.TemporaryDirectory()
-        self._processes = {variant: ProcessPoolExecutor(1, context) for variant in VARIANTS}
+        self._processes = {variant: ProcessPoolExecutor(1, context) for variant in args.variants}
         starts = []
         for variant, process in self._processes.items():
             starts.append(process.submit(_start, variant, start, args, Path(self._folder.name)))
@@ -63,11 +66,11 @@ class Pair:
 
 
 def _start(variant: str, start: Start, args: argparse.Namespace, folder: Path) -> None:
-    """The stock one has the plugin too, switched off, so that the same probe can time it."""
-    if variant == "stock":
+    """The stock ones have the plugin too, switched off, so that the same probe can time them."""
+    if variant != "plugin":
         os.environ[KEEP] = "0"
     (folder / variant).mkdir()
-    _own[variant] = start(args, folder / variant)
+    _own[variant] = start(args, folder / variant, variant)
     gc.freeze()  # A full collection would stall whichever turn it fell into.
 
 
@@ -77,11 +80,11 @@ def _turn(
     engine = _own[variant]
     engine.watch(variant, len(prompts), profiles)
     began = time.perf_counter()
-    a_step = engine.generate_and_count(prompts, requests, tokens)
+    texts, a_step = engine.generate_and_count(prompts, requests, tokens)
     rate = len(prompts) * tokens / (time.perf_counter() - began)
-    return engine.figures() | (
-        {} if profiles else {"tokens_per_s": [rate], "tokens_per_step": [a_step]}
-    )
+    own = {"tokens_per_s": [rate], "tokens_per_step": [a_step]}
+    own["texts"] = [hash(tuple(text)) for text in texts]
+    return engine.figures() | ({} if profiles else own)
 
 
 def _close() -> None:
