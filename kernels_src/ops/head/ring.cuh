@@ -27,7 +27,7 @@ struct RingBarriers {
     };
     if (threadIdx.x < kMostStages) {
       start(full[threadIdx.x], fillers * (kCopiesInBulk ? 1 : kLanes));
-      start(empty[threadIdx.x], readers);
+      start(empty[threadIdx.x], readers * kLanes);
       SPECDEC_FROM_SM90(asm volatile("fence.proxy.async.shared::cta;" :: : "memory");)
     }
     __syncthreads();
@@ -86,10 +86,9 @@ class Ring {
     return ticket;
   }
 
+  // One lane could arrive for its warp, but racecheck would not see that the others have read.
   SPECDEC_INLINE static void release(uint32_t ticket) {
-    __syncwarp();
-    if (lane_id() == 0)
-      asm volatile("{ .reg .b64 t; mbarrier.arrive.shared.b64 t, [%0]; }" ::"r"(ticket) : "memory");
+    asm volatile("{ .reg .b64 t; mbarrier.arrive.shared.b64 t, [%0]; }" ::"r"(ticket) : "memory");
   }
 
  private:
