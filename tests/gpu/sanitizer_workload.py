@@ -168,7 +168,9 @@ with torch.device("cuda"):
     for call in list_proposals(4, 3000):
         call()
     tuner, target = DraftTuner(2, slots=5), torch.randn(7, 3, 3000)
-    sampling = Sampling(**helpers.mixed_filters(7), draft_invariant=torch.arange(7) % 2)
+    sampling = Sampling(
+        **helpers.mixed_filters(7), seed=1, offset=0, draft_invariant=torch.arange(7) % 2
+    )
     for logits in (target[:, :2], SparseLogits(*target[:, :2].topk(70)[::-1])):
         drafts, q = propose(logits, 0, sampling=sampling, tuner=tuner)
         verify_chain(target, drafts, draft_probs=q, sampling=sampling, rule="block", tuner=tuner)

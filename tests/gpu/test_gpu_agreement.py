@@ -56,8 +56,10 @@ def test_proposals_on_the_cpu_and_on_every_schedule(cuda, size):
         for call in proposals(14, size, dtype):
             tokens, q = call()
             on_the_cpu, their_q = call(lambda tensor: tensor.cpu())
-            assert tokens.tolist() == on_the_cpu.tolist() and q.ids.tolist() == their_q.ids.tolist()
-            torch.testing.assert_close(q.probs.cpu(), their_q.probs, rtol=1e-4, atol=1e-30)
+            assert tokens.tolist() == on_the_cpu.tolist()
+            for own, theirs in zip(q[:-1], their_q[:-1], strict=True):
+                rtol = 1e-4 * own.is_floating_point()
+                torch.testing.assert_close(own.cpu(), theirs, rtol=rtol, atol=1e-30)
             for shape in itertools.product([1, 2, 16], [1, 3, 31]):
                 with schedule(*shape):
                     torch.testing.assert_close(call(), (tokens, q), rtol=0, atol=0)
