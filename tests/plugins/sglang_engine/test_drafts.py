@@ -208,7 +208,7 @@ def test_the_text_follows_the_target_while_the_drafts_are_tuned(kind, serve, mes
     assert messages()[0].endswith("it draws, tunes and verifies drafts.")
     settings = [{"temperature": 0.8, "top_p": 0.95, "presence_penalty": 0.7}] * 3000
     own.generate(settings[:64], 1, allowed)
-    assert own.plugin.drafter.teacher.tuner.scales[0] != 1
+    assert own.plugin.drafter.teacher.tuner._tunings[0, 1:].any()
     texts = own.generate(settings, 3, allowed, arrive=kind == "arrivals")
     outcomes = torch.tensor([(text[0] * SIZE + text[1]) * SIZE + text[2] for text in texts])
     assert follows(outcomes, law_of(target, 0.7, allowed))
