@@ -53,6 +53,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=96)
     parser.add_argument("--rounds", type=int, default=1, help="with a new seed each")
     parser.add_argument("--only", default="", metavar="REGEX", help="of the ways to generate")
+    parser.add_argument("--processor", action="store_true", help="add one that we do not know")
     args = parser.parse_args()
     target, draft, tokenizer = load_models(args)
     ways: dict[str, Callable[..., torch.Tensor]] = {"plain": target.generate}
@@ -60,7 +61,8 @@ def main() -> None:
     for name, drafter in drafters.items():
         ways[f"their {name}"] = partial(target.generate, **drafter)
         ways[f"our {name}"] = partial(generate, target, **drafter)
-    ways = {name: way for name, way in ways.items() if re.search(args.only, name)}
+    own = {"logits_processor": [lambda ids, scores: scores]} if args.processor else {}
+    ways = {name: partial(way, **own) for name, way in ways.items() if re.search(args.only, name)}
 
     def timed(way: str, prompt: str, mode: str, count: int, seed: int) -> tuple[int, float]:
         chat = [{"role": "user", "content": prompt}]

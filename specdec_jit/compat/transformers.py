@@ -13,7 +13,8 @@ import transformers as hf
 
 from .._launch.checks import refuse
 from .._types.sampling import Ints
-from ._generate.loop import Loop, Step
+from ._generate import borrowed, route
+from ._generate.call import Call, Step
 from ._generate.options import Options
 
 __all__ = ["CUSTOM_GENERATE", "Step", "generate", "speculate"]
@@ -29,7 +30,7 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     It also takes the further arguments of `speculate`.
 
     Raises:
-        ValueError: for a model or an option that is not supported, naming it.
+        ValueError: for an option that is wrong or cannot be honoured, naming it.
         RuntimeError: if the model's logits hold a NaN or allow no token.
     """
     # PEFT's `generate` takes no positional arguments past the first.
@@ -39,10 +40,20 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
     } | kwargs
     ours = {own.name: given.pop(own.name) for own in fields(Options) if own.name in given}
     assistant, tokenizer = given.pop("assistant_model", None), given.pop("tokenizer", None)
+    with _ending(ours.get("streamer")):
+        ours["tokenizers"] = _differing(tokenizer, given.pop("assistant_tokenizer", None))
     options = Options(**{"draft_model": assistant} | ours)
 
-    def decode(model: Any, input_ids: torch.Tensor, **model_kwargs: Any) -> Any:
-        return Loop(options, model, input_ids, **model_kwargs).run()
+    def decode(
+        model: Any,
+        input_ids: torch.Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **model_kwargs: Any,
+    ) -> Any:
+        prepared = logits_processor, stopping_criteria, generation_config, model_kwargs
+        return route.decode(Call(options, model, input_ids, *prepared))
 
     def setting(name: str) -> Any:
         configs = given.get("generation_config"), model.generation_config
@@ -50,18 +61,19 @@ def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
         return given.get(name, next(found, None))
 
     with _ending(options.streamer):
-        _check_drafters_tokenizer(tokenizer, given.pop("assistant_tokenizer", None))
-        refuse(
-            custom_generate=given.pop("custom_generate", None) is not None,
-            synced_gpus=given.get("synced_gpus"),
-            token_healing=setting("token_healing"),
-        )
+        if way := route.other_way(model, setting):
+            route.leave_to_transformers(options, way)
+            if way == "assistant_ensemble_weight":  # the assistant is a part of that distribution
+                given["assistant_model"] = options.draft_model
+            if tokenizer is not None:
+                given["tokenizer"] = tokenizer
+            return model.generate(**given, streamer=options.streamer)
         # transformers keeps the tokenizer from a custom loop, and then misses it itself.
         if tokenizer is not None and (strings := setting("stop_strings")) is not None:
             criteria = hf.StoppingCriteriaList(given.get("stopping_criteria") or ())
             criteria.append(hf.StopStringCriteria(tokenizer, strings))
             given |= {"stopping_criteria": criteria, "stop_strings": None}
-        return model.generate(**given, streamer=options.streamer, custom_generate=decode)
+        return model.generate(**given | {"custom_generate": decode}, streamer=options.streamer)
 
 
 def speculate(
@@ -99,7 +111,7 @@ def speculate(
         What `generate` does: the padded sequences, alone or with `return_dict_in_generate`.
 
     Raises:
-        ValueError: for a model or an option that is not supported, naming it.
+        ValueError: for an option that is wrong or cannot be honoured, naming it.
         RuntimeError: if the model's logits hold a NaN or allow no token.
     """
     withheld = _arguments_of_generate()
@@ -108,12 +120,25 @@ def speculate(
         *(drafts, drafting, rule, seed, on_step, keep, prompt_lookup_num_tokens),
         withheld.get("streamer"),
     )
+    prepared = logits_processor, stopping_criteria, generation_config
+    call = Call(options, model, input_ids, *prepared, model_kwargs)
+
+    def setting(name: str) -> Any:
+        return withheld.get(name, getattr(generation_config, name, None))
+
     with _ending(options.streamer):
-        refuse(synced_gpus=withheld.get("synced_gpus"))
-        if options.draft_model is None and options.lookup(generation_config) is None:
+        if not options.has_drafter(generation_config) and not borrowed.is_asked(call):
             raise ValueError("draft_model or prompt_lookup_num_tokens is required")
-        prepared = logits_processor, stopping_criteria, generation_config
-        return Loop(options, model, input_ids, *prepared, **model_kwargs).run()
+        if (way := route.other_way(model, setting)) is None:
+            return route.decode(call)
+        # The other ways have to be chosen before `model.generate` gets here.
+        refuse(**{way: way not in ("num_beams", "synced_gpus", "is_encoder_decoder")})
+        route.leave_to_transformers(options, way)
+        usual = model._extract_generation_mode_kwargs(
+            None, {}, withheld.get("synced_gpus"), None, options.streamer
+        )
+        loop = model._beam_search if way == "num_beams" else model._sample
+        return loop(input_ids, *prepared, **usual, **model_kwargs)
 
 
 def _arguments_of_generate() -> dict[str, Any]:
@@ -127,19 +152,18 @@ def _arguments_of_generate() -> dict[str, Any]:
 
 @contextmanager
 def _ending(streamer: Any) -> Iterator[None]:
-    """Also after an error, which would otherwise leave the streamer's reader waiting for ever."""
+    """An error would otherwise leave the streamer's reader waiting for ever."""
     try:
         yield
-    finally:
+    except BaseException:
         if streamer is not None:
             streamer.end()
+        raise
 
 
-def _check_drafters_tokenizer(tokenizer: Any, drafters: Any) -> None:
-    if drafters is not None and (
-        tokenizer is None or tokenizer.get_vocab() != drafters.get_vocab()
-    ):
-        raise ValueError(
-            "assistant_tokenizer must have the vocabulary of tokenizer: specdec_jit does not"
-            " support a draft model with another tokenizer"
-        )
+def _differing(tokenizer: Any, drafters: Any) -> tuple[Any, Any] | None:
+    if drafters is None:
+        return None
+    if tokenizer is None:
+        raise ValueError("assistant_tokenizer needs the model's own tokenizer beside it")
+    return None if tokenizer.get_vocab() == drafters.get_vocab() else (tokenizer, drafters)

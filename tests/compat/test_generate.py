@@ -17,11 +17,10 @@ from helpers import follows
 from specdec_jit._ops import drafter_heads
 
 hf = pytest.importorskip("transformers")
-from byte_tokenizer import write_tokenizer  # noqa: E402
 from specdec_jit.compat import transformers as ours  # noqa: E402
 from specdec_jit.compat._generate import config, decoder, head  # noqa: E402
 from specdec_jit.compat._generate.lengths import Costs, Length  # noqa: E402
-from tiny_models import PROMPTS, SIZES, model, pair  # noqa: E402
+from tiny_models import PROMPTS, SIZES, Recorder, inputs, model, pair  # noqa: E402
 
 LOOKUP = {"prompt_lookup_num_tokens": 5}
 WINDOWED = {
@@ -29,11 +28,6 @@ WINDOWED = {
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 8},
     "qwen2": {"use_sliding_window": True, "max_window_layers": 1},
 }
-
-
-def inputs(prompts=PROMPTS, **more):
-    ids = torch.as_tensor(prompts)
-    return {"input_ids": ids, "attention_mask": (ids != 0).long(), "max_new_tokens": 24} | more
 
 
 def assert_same_text(target, drafter, **more):
@@ -45,12 +39,6 @@ def assert_same_text(target, drafter, **more):
         target.generate(**inputs(**more), **own, custom_generate=ours.speculate), expected
     )
     return expected
-
-
-@pytest.fixture(scope="module")
-def tokenizer(tmp_path_factory):
-    write_tokenizer(folder := tmp_path_factory.mktemp("tokenizer"), 260)
-    return hf.AutoTokenizer.from_pretrained(folder)
 
 
 def test_the_arguments_are_those_of_generate(device):
@@ -94,10 +82,9 @@ def test_rotary_frequencies_that_follow_the_length(device, kind):
     text = assert_same_text(target, draft, max_new_tokens=9)
     assert_same_text(target, draft, eos_token_id=text[:, 8].tolist())
     assert_same_text(model("llama"), draft)
-    with pytest.raises(ValueError, match=f'rope_type "{kind}" .* past 12 positions'):
-        ours.generate(target, **inputs(max_new_tokens=10), assistant_model=draft)
-    if kind == "longrope":
-        assert_same_text(target, draft, prompts=[[3, 1, 4, 1, 5] * 3])
+    for more in ({}, {"eos_token_id": text[0, 8].item()}, {"prompts": [[3, 1, 4, 1, 5] * 3]}):
+        assert_same_text(target, draft, **more)
+        assert_same_text(target, draft, **more, logits_processor=[lambda ids, scores: scores])
 
 
 @pytest.mark.parametrize("kind", ["llama", *WINDOWED])
@@ -126,20 +113,15 @@ def test_a_conversation_continues_from_its_cache(device, kind, prompts):
     )
 
 
-def test_a_cache_that_does_not_fit_is_refused():
+def test_a_cache_of_other_texts_is_refused():
     target, draft = pair("llama")
-    for cache, prompts, reason in [
-        (hf.DynamicCache(), [[1, 2]], "the 2 tokens of the cache"),
-        (hf.DynamicCache(), [[1, 2, 3]] * 2, "holds 1 texts"),
-        (hf.StaticCache(target.config, 40), [[1, 2, 3]], "StaticCache"),
-    ]:
-        with torch.no_grad():
-            target(torch.tensor([[1, 2]]), past_key_values=cache)
-        with pytest.raises(ValueError, match=reason):
-            ours.generate(target, **inputs(prompts), past_key_values=cache, assistant_model=draft)
+    with torch.no_grad():
+        target(torch.tensor([[1, 2]]), past_key_values=(cache := hf.DynamicCache()))
+    with pytest.raises(ValueError, match="holds 1 texts"):
+        ours.generate(target, **inputs([[1, 2, 3]] * 2), past_key_values=cache, draft_model=draft)
 
 
-def test_wrapped_models():
+def test_wrapped_models(caplog):
     peft = pytest.importorskip("peft")
     target, draft = pair("llama")
 
@@ -152,8 +134,8 @@ def test_wrapped_models():
     assert_same_text(adapted(target, lora), draft)
     virtual = adapted(draft, peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     for judge, drafter in ((target, virtual), (virtual, draft)):
-        with pytest.raises(ValueError, match="virtual tokens"):
-            ours.generate(judge, **inputs(), assistant_model=drafter)
+        assert_same_text(judge, drafter, max_new_tokens=6)
+        assert "virtual tokens" in caplog.messages.pop()
     with pytest.raises(TypeError, match="draft_model must be a transformers model, got str"):
         ours.generate(target, **inputs(), assistant_model="gpt2")
 
@@ -187,14 +169,6 @@ def test_stop_strings(tokenizer):
     )
     target.generation_config.stop_strings = [stop]
     assert torch.equal(ours.generate(target, **given, **LOOKUP), expected)
-
-
-class Recorder(list):
-    def put(self, tokens):
-        self.append(tokens.tolist())
-
-    def end(self):
-        self.append("end")
 
 
 @pytest.mark.parametrize("entry", ["generate", "speculate"])
@@ -262,21 +236,12 @@ def test_xgrammars_processor(device, tokenizer, own, more, monkeypatch):
     assert re.fullmatch(patterns[0] + "<end>", tokenizer.decode(text[0, 4:14]))
 
 
-def test_a_drafter_with_another_tokenizer_is_refused(tokenizer):
-    other = copy.deepcopy(tokenizer)
-    other.add_tokens(["new"])
-    given = inputs(assistant_model=model(), tokenizer=tokenizer)
-    assert ours.generate(model(), **given, assistant_tokenizer=tokenizer).shape == (3, 28)
+def test_a_drafter_with_another_tokenizer_needs_both(tokenizer):
+    given = inputs(assistant_model=model(vocab_size=20, bos_token_id=19))
     with pytest.raises(ValueError, match=r"^assistant_tokenizer"):
-        ours.generate(model(), **given, assistant_tokenizer=other)
+        ours.generate(model(), **given, assistant_tokenizer=tokenizer)
     with pytest.raises(ValueError, match="another tokenizer"):
-        ours.generate(model(vocab_size=20, bos_token_id=19), **given)
-
-
-@pytest.mark.parametrize("name", ["token_healing", "synced_gpus", "custom_generate"])
-def test_generate_names_what_it_cannot_pass_on(name, tokenizer):
-    with pytest.raises(ValueError, match=f"^{name} "):
-        ours.generate(model(), **inputs(tokenizer=tokenizer), **LOOKUP, **{name: True})
+        ours.generate(model(), **given)
 
 
 def test_steps_do_not_keep_the_logits(monkeypatch):

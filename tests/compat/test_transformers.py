@@ -191,39 +191,13 @@ def test_broken_logits_raise_only_in_the_target(device):
         {"drafting": "greedy"},
         {"rule": "best"},
         {"keep": 257},
-        {"num_beams": 2},
         {"penalty_alpha": 0.6, "top_k": 4},
         {"dola_layers": "high"},
         {"force_words_ids": [[3]]},
-        {"synced_gpus": True},
-        {"assistant_early_exit": 1},
         {"prompt_lookup_num_tokens": 0},
-        {"guidance_scale": 2.0},
-        {"prefix_allowed_tokens_fn": lambda row, ids: [1]},
-        {"output_scores": True, "return_dict_in_generate": True},
-        {"position_ids": torch.ones(3, 4).long()},
-        {"token_type_ids": torch.ones(3, 4).long()},
     ],
     ids=lambda option: next(iter(option)),
 )
 def test_an_option_that_cannot_be_honoured_is_named(option):
     with pytest.raises(ValueError, match=f"^{next(iter(option))} "):
         generate(*pair(), **option)
-
-
-def test_padding_on_the_right_is_refused():
-    with pytest.raises(ValueError, match="padded on the left"):
-        generate(*pair(), [[1, 0], [1, 2]])
-
-
-@pytest.mark.parametrize(
-    ("kind", "reason"),
-    [
-        ("bloom", "position_ids"),
-        ("mamba", "other than plain attention"),
-        ("openai-gpt", "no KV cache"),
-    ],
-)
-def test_a_model_that_takes_no_tree_is_refused(kind, reason):
-    with pytest.raises(ValueError, match=f"draft_model is not supported .* {reason}"):
-        generate(model(), model(kind, attention="eager"))

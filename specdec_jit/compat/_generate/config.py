@@ -1,7 +1,8 @@
 """transformers' logits processors and stopping criteria: as kernel settings, or else as they are.
 
-Those that are run as they are always get the whole batch, since some keep a value for each row.
-One call serves the rows that are at the same column, and the others' answers are dropped.
+Only those that are known to keep no state are shown drafts. They always get the whole batch, since
+some have a value for each row. One call serves the rows that are at the same column, and the
+others' answers are dropped.
 """
 
 from collections import defaultdict
@@ -10,7 +11,6 @@ from typing import Any
 import torch
 import transformers as hf
 
-from ..._launch.checks import refuse
 from .decoder import Proposal
 from .grammar import Grammar
 from .text import Text
@@ -22,19 +22,33 @@ _IN_KERNEL = {
     "top_p": hf.TopPLogitsWarper,
     "min_p": hf.MinPLogitsWarper,
 }
+# By name, as a release may lack some. A subclass may keep state, and so does not count.
+_STATELESS = {
+    "EncoderNoRepeatNGramLogitsProcessor", "EncoderRepetitionPenaltyLogitsProcessor",
+    "EosTokenCriteria", "EpsilonLogitsWarper", "EtaLogitsWarper", "ExponentialDecayLengthPenalty",
+    "ForcedBOSTokenLogitsProcessor", "ForcedEOSTokenLogitsProcessor", "InfNanRemoveLogitsProcessor",
+    "LogitNormalization", "MaxLengthCriteria", "MaxTimeCriteria", "MinLengthLogitsProcessor",
+    "MinNewTokensLengthLogitsProcessor", "MinPLogitsWarper", "NoBadWordsLogitsProcessor",
+    "NoRepeatNGramLogitsProcessor", "RepetitionPenaltyLogitsProcessor",
+    "SequenceBiasLogitsProcessor", "StopStringCriteria", "SuppressTokensAtBeginLogitsProcessor",
+    "SuppressTokensLogitsProcessor", "TemperatureLogitsWarper", "TopHLogitsWarper",
+    "TopKLogitsWarper", "TopPLogitsWarper", "TypicalLogitsWarper", "WatermarkLogitsProcessor",
+}  # fmt: skip
 
 
-def split_processors(
-    processors: list[Any], samples: bool, batch: int
-) -> tuple[list[Any], dict[str, Any]]:
+def unknown(processors: list[Any], criteria: list[Any]) -> str | None:
+    """Name one that has to see just the calls of plain `generate`."""
+    for own in (*processors, *criteria):
+        name, module = type(own).__name__, type(own).__module__
+        is_known = name in _STATELESS and module.startswith("transformers.generation.")
+        if not is_known and not Grammar.replaces(own):
+            return name
+    return None
+
+
+def split_filters(processors: list[Any], samples: bool) -> tuple[list[Any], dict[str, Any]]:
     """Return the processors to run, and the settings that do the work of the last ones."""
-    kinds = {type(processor) for processor in processors}
-    refuse(
-        guidance_scale=hf.UnbatchedClassifierFreeGuidanceLogitsProcessor in kinds,
-        prefix_allowed_tokens_fn=hf.PrefixConstrainedLogitsProcessor in kinds,
-        watermarking_config=hf.SynthIDTextWatermarkLogitsProcessor in kinds,
-    )
-    left = [Grammar(own, batch) if Grammar.replaces(own) else own for own in processors]
+    left = list(processors)
     settings = {"temperature": float(samples)}
     if left and type(left[-1]) is hf.LogitNormalization:
         left.pop()

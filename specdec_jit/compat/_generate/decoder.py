@@ -43,7 +43,7 @@ class Decoder:
     def propose(self, budgets: list[int], settings: dict[str, Any]) -> Proposal:
         """Draft under the last token of each text, and run the target on all that once."""
         drafts = self.drafter.draft(budgets, settings)
-        logits = self.target.feed(drafts.tokens, drafts.shape.depths, drafts.shape.mask)
+        logits = self.target.feed(drafts.tokens, drafts.shape, range(len(drafts.shape.paths)))
         return Proposal(drafts, logits)
 
     def accept(self, result: VerifyResult) -> None:

@@ -10,9 +10,10 @@ import torch
 from ..._ops.draft import draw_children
 from ..._ops.propose import propose
 from ..._ops.verify import drafting_code
-from ..._types.probs import LONGEST_LIST, DenseProbs, Probs, SparseProbs
+from ..._types.probs import LONGEST_LIST, USUAL_KEEP, DenseProbs, Probs, SparseProbs
 from ..._types.sampling import Sampling
 from ..._types.tuner import DraftTuner
+from .chain import DraftChain
 from .grammar import Grammar
 from .lengths import Length, learn_from
 from .model import Model
@@ -40,6 +41,7 @@ class Drawing:
     drafting: str | None
     temperature: float
     keep: int
+    is_tuned: bool = True
 
     def __post_init__(self) -> None:
         if self.drafting is not None:
@@ -52,8 +54,13 @@ class Drawing:
     def samples(self) -> bool:
         return bool(self.drafting and self.temperature)
 
+    def in_lockstep(self) -> "Drawing":
+        """A chain of the same depth. It is verified without its q, from which a tuner learns."""
+        widths = (1,) * len(self.widths)
+        return replace(self, widths=widths, keep=self.keep or USUAL_KEEP, is_tuned=False)
+
     def tuner(self, texts: int, device: torch.device) -> DraftTuner | None:
-        is_tunable = self.samples() and self.keep and set(self.widths) == {1}
+        is_tunable = self.is_tuned and self.samples() and self.keep and set(self.widths) == {1}
         return DraftTuner(len(self.widths), device, slots=texts) if is_tunable else None
 
     def store(self, texts: int, nodes: int, size: int, device: torch.device) -> Probs | None:
@@ -71,7 +78,7 @@ class ModelDrafter:
 
     def __init__(
         self,
-        model: Model,
+        model: Model | DraftChain,
         text: Text,
         size: int,
         drawing: Drawing,
@@ -111,9 +118,7 @@ class ModelDrafter:
         learn_from(self._lengths or [], path)
 
     def _rows_of(self, drafts: Drafts, level: range) -> torch.Tensor:
-        shape, nodes = drafts.shape, slice(level.start, level.stop)
-        seen = shape.mask[nodes, : level.stop]
-        rows = self._model.feed(drafts.tokens[:, nodes], shape.depths[nodes], seen)
+        rows = self._model.feed(drafts.tokens[:, level.start : level.stop], drafts.shape, level)
         rows = rows[..., : self._size]
         for grammar in self._grammars:
             rows = grammar.masked(rows, grammar.bitmask(drafts, level))

@@ -34,8 +34,9 @@ class Edits:
 
     def minimum(self, lengths: torch.Tensor) -> dict[str, Any]:
         """Fields of a `Sampling`, for a step from texts of these lengths."""
-        missing = (self._least_length - lengths).clamp(min=0)
-        return {"min_tokens": missing} if self._least_length and missing.any() else {}
+        if not self._least_length or not (lengths < self._least_length).any():
+            return {}
+        return {"min_tokens": (self._least_length - lengths).clamp(min=0)}
 
     def penalty(self) -> dict[str, Any]:
         """Likewise, once the history has been started."""

@@ -84,5 +84,5 @@ class Length:
 
 def learn_from(lengths: list[Length], path: torch.Tensor) -> None:
     """`path` has the accepted nodes of each text, from the root, and is padded with -1."""
-    for own, accepted in zip(lengths, (path > 0).sum(1).tolist(), strict=False):
-        own.learn(accepted)
+    for own, nodes in zip(lengths, path.tolist() if lengths else [], strict=True):
+        own.learn(sum(node > 0 for node in nodes))

@@ -1,5 +1,6 @@
 """Prompt lookup: drafts what followed the last time that the text ended as it does now."""
 
+from itertools import compress
 from typing import Any
 
 import torch
@@ -67,4 +68,4 @@ class Lookup:
     def _read(self, starts: torch.Tensor) -> None:
         text, spans = self._text, zip(starts.tolist(), self._text.ends.tolist(), strict=True)
         for index, ids, real, span in zip(self._indices, text.ids, text.real, spans, strict=True):
-            index.extend(ids[slice(*span)][real[slice(*span)]].tolist())
+            index.extend(list(compress(ids[slice(*span)].tolist(), real[slice(*span)].tolist())))
