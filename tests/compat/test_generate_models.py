@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from packaging.version import Version
 from torch.utils._python_dispatch import TorchDispatchMode
 
 hf = pytest.importorskip("transformers")
@@ -12,6 +13,7 @@ from tiny_models import PROMPTS, SIZES, UNUSUAL, Recorder, inputs, model, pair  
 
 LOOKUP = {"prompt_lookup_num_tokens": 5}
 ONE = [[3, 1, 2, 5, 1]]
+IS_OLD = Version(hf.__version__) < Version("5.27")
 
 
 def passes(target, given, **own):
@@ -26,7 +28,7 @@ def passes(target, given, **own):
 def test_models_that_take_only_chains(device, kind, prompts, caplog):
     (target, draft), given = pair(kind, **UNUSUAL[kind]), inputs(prompts, max_new_tokens=13)
     count = passes(target, given, assistant_model=target, drafts=3)
-    if "no cache that can take drafts back" in caplog.text and hf.__version__ < "5.27":
+    if "no cache that can take drafts back" in caplog.text and IS_OLD:
         pytest.skip("this transformers cannot take back a recurrent state")
     assert count == 4 and "without drafts" not in caplog.text
     passes(target, given, assistant_model=draft, drafts=3)
@@ -174,9 +176,7 @@ def test_a_drafter_with_another_tokenizer(tokenizer):
     assert passes(target, inputs([[40, 41, 42]]), **own) < 24
 
 
-@pytest.mark.skipif(
-    hf.__version__ < "5.27", reason="this transformers lacks some of these drafters"
-)
+@pytest.mark.skipif(IS_OLD, reason="this transformers lacks some of these drafters")
 @pytest.mark.parametrize("kind", ["mtp", "dflash", "gemma4"])
 def test_drafters_that_read_hidden_states_draft_as_in_transformers(kind, monkeypatch):
     sizes = SIZES | {"intermediate_size": 16, "num_key_value_heads": 1, "head_dim": 8}

@@ -94,6 +94,13 @@ def test_a_budget_and_a_count_fall_on_their_tokens(device):
     assert torch.equal(torch.cat([step.tokens for step in steps], 1), text[:, 1:])
 
 
+@pytest.mark.parametrize("processors", [[], [lambda ids, scores: scores]], ids=["known", "own"])
+def test_a_given_length_criterion_replaces_the_usual_one(processors):
+    target, draft = pair()
+    more = inputs(stopping_criteria=[hf.MaxLengthCriteria(40)], logits_processor=processors)
+    assert torch.equal(ours.generate(target, **more, draft_model=draft), target.generate(**more))
+
+
 def test_a_subclass_of_a_known_processor_is_not_known():
     class TopKLogitsWarper(hf.TopKLogitsWarper):
         pass

@@ -15,13 +15,14 @@ from .tree import Drafts, shape_of
 
 _SWITCHES = "assistant_early_exit", "use_mtp", "speculation_type"
 _SETTINGS = *_SWITCHES, "max_length", "eos_token_id", "pad_token_id"
+_GEMMAS = "Gemma4Assistant", "Gemma4UnifiedAssistant"
 
 
 def is_asked(call: Call) -> bool:
     options = call.options
     return not options.lookup(call.config) and (
         any(getattr(call.config, name, None) for name in _SWITCHES)
-        or "Assistant" in type(options.draft_model).__name__
+        or type(options.draft_model).__name__.startswith(_GEMMAS)
         or options.tokenizers is not None
     )
 

@@ -92,15 +92,15 @@ def process(
 
 def split_criteria(criteria: list[Any], max_length: int) -> tuple[list[Any], list[int], int]:
     """Return the criteria to run, and the stop tokens and length that do the work of the others."""
-    left, stops = [], []
+    left, stops, lengths = [], [], []
     for criterion in criteria:
         if type(criterion) is hf.EosTokenCriteria:
             stops += criterion.eos_token_id.flatten().tolist()
         elif type(criterion) is hf.MaxLengthCriteria:
-            max_length = min(max_length, criterion.max_length)
+            lengths.append(criterion.max_length)
         else:
             left.append(criterion)
-    return left, stops, max_length
+    return left, stops, min(lengths, default=max_length)
 
 
 def stop(criteria: list[Any], text: Text, old_ends: torch.Tensor) -> torch.Tensor:
