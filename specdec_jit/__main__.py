@@ -1,4 +1,4 @@
-"""`python -m specdec_jit info | build | clean`."""
+"""`python -m specdec_jit check | bench | info | build | clean`."""
 
 import sys
 

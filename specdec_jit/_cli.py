@@ -1,4 +1,4 @@
-"""The command line: shows, fills and empties the kernel cache."""
+"""The command line: checks and measures the engines' plugins, and manages the kernel cache."""
 
 import argparse
 import os
@@ -13,6 +13,8 @@ from pathlib import Path
 import torch
 
 from . import __version__
+from ._bench import command as bench
+from ._check import Deployment, check
 from ._jit import settings
 from ._jit.cache import Cache, Entry
 from ._jit.errors import BuildError
@@ -24,6 +26,8 @@ from ._launch.abi import SOURCES
 from ._launch.libraries import target_of
 from ._launch.modules import artifacts_for
 from ._launch.selection import DTYPES, ENGINES, artifacts_in
+
+_USUAL_DTYPE = "bfloat16"
 
 
 def _gpus() -> list[torch.device]:
@@ -61,14 +65,24 @@ def _state_of(entry: Entry, sources: dict[str, bytes]) -> str:
     return "for another version"
 
 
+def _targets(args: argparse.Namespace) -> list[Target]:
+    return [*dict.fromkeys(map(Target, args.arch) if args.arch else map(target_of, _gpus()))]
+
+
+def _check(cache: Cache, args: argparse.Namespace) -> int:
+    os.environ[settings.CACHE_DIR] = str(cache.root)
+    gpu, dtypes = next(iter(_gpus()), None), args.dtype or [_USUAL_DTYPE]
+    return check(Deployment(_targets(args), gpu, dtypes, args.vocabulary_size), args.engine)
+
+
 def _build(cache: Cache, args: argparse.Namespace) -> None:
-    gpus = list(map(Target, args.arch)) if args.arch else list(map(target_of, _gpus()))
+    gpus = _targets(args)
     if not gpus:
         print("No GPU here and no --arch: building for the CPU alone.")
     targets, wanted = [CPU, *gpus], artifacts_for
     if args.engine:
         targets = gpus or [CPU]
-        dtypes, size = args.dtype or ["bfloat16"], args.vocabulary_size or 0
+        dtypes, size = args.dtype or [_USUAL_DTYPE], args.vocabulary_size or 0
         wanted = partial(artifacts_in, args.engine, dtypes=dtypes, size=size)
     builders = {target: Prebuilder(SOURCES, target, cache) for target in targets}
     start = time.monotonic()
@@ -91,23 +105,18 @@ def _build(cache: Cache, args: argparse.Namespace) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m specdec_jit", description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
+    check = commands.add_parser("check", help="say whether the plugin will serve each engine")
+    bench.add_arguments(commands.add_parser("bench", help="time an engine with and without it"))
     info = commands.add_parser("info", help="show the toolchain, the GPUs and the cache")
     build = commands.add_parser("build", help="compile the kernels ahead of time")
     clean = commands.add_parser("clean", help="delete the compiled kernels")
-    for command in (info, build, clean):
+    for command in (check, info, build, clean):
         command.add_argument("--cache-dir", type=Path, help=f"overrides {settings.CACHE_DIR}")
-    build.add_argument(
-        "--arch", type=int, nargs="+", help="for example 80 90 100 120 (default: the GPUs present)"
-    )
-    build.add_argument(
-        "--for", dest="engine", choices=ENGINES, help="only what this engine's plugin can call"
-    )
-    build.add_argument(
-        "--dtype", nargs="+", choices=DTYPES, help="with --for, the model's (default: bfloat16)"
-    )
-    build.add_argument(
-        "--vocabulary-size", type=int, help="with --for, the model's, if it is no multiple of 8"
-    )
+    for add in (check.add_argument, build.add_argument):
+        add("--arch", type=int, nargs="+", help="such as 80 90 100 120 (default: the GPUs present)")
+        add("--for", dest="engine", choices=ENGINES, help="only what this engine's plugin can call")
+        add("--dtype", nargs="+", choices=DTYPES, help=f"the model's (default: {_USUAL_DTYPE})")
+        add("--vocabulary-size", type=int, help="the model's, if it is no multiple of 8")
     build.add_argument(
         "--jobs", type=int, default=min(os.cpu_count() or 1, 8), help="compilers to run at once"
     )
@@ -115,12 +124,17 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    args = parser.parse_args(argv)
+    parser, words = _parser(), list(sys.argv[1:] if argv is None else argv)
+    end = words.index("--") if words[:1] == ["bench"] and "--" in words else len(words)
+    args = parser.parse_args(words[:end], argparse.Namespace(engine_flags=words[end + 1 :]))
+    if args.command == "bench":
+        return bench.run(args)
     if args.command == "build" and not args.engine and (args.dtype or args.vocabulary_size):
         parser.error("--dtype and --vocabulary-size need --for")
     try:
         cache = Cache(args.cache_dir or settings.cache_dir())
+        if args.command == "check":
+            return _check(cache, args)
         if args.command == "info":
             _info(cache)
         elif args.command == "build":

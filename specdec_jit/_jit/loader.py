@@ -113,15 +113,19 @@ class Loader:
         self._sources, self._target = read_sources(root), target
         self._cache = Cache(settings.cache_dir())
         self._toolchain: Toolchain | None = None
-        self._obstacle = (
+        self.obstacle = (  # why it cannot compile, or ""
             f"{settings.NO_COMPILE} forbids compiling. Prebuild with "
             "`python -m specdec_jit build`, using these versions of specdec_jit and tvm-ffi."
         )
         if settings.may_compile():
             try:
-                self._toolchain = Toolchain.find(target)
+                self._toolchain, self.obstacle = Toolchain.find(target), ""
             except BuildError as error:
-                self._obstacle = str(error)
+                self.obstacle = str(error)
+
+    def absence(self, artifact: Artifact) -> str:
+        """Say why the cache cannot supply it."""
+        return self._job(artifact, self._target).absence()
 
     def load_if_cached(self, artifact: Artifact) -> Any | None:
         """Never run a compiler, or wait for one."""
@@ -137,7 +141,7 @@ class Loader:
             return cached
         job, toolchain = self._job(artifact, self._target), self._toolchain
         if toolchain is None:
-            raise BuildError(f"{job.absence()}, and {self._obstacle}")
+            raise BuildError(f"{job.absence()}, and {self.obstacle}")
         try:
             return _build_and_open(self._job(artifact, toolchain.best_for(self._target)), toolchain)
         except BuildError as error:

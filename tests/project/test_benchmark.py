@@ -1,14 +1,13 @@
 """The parts of the benchmark that need no GPU."""
 
 import json
-import os
 import re
 
 import pytest
 import torch
 
 import benchmark
-from bench import chains, engines, harness, schedules, sweep, trees
+from bench import chains, harness, schedules, sweep, trees
 from helpers import ROOT, run_python
 
 
@@ -48,28 +47,3 @@ def test_a_runner_may_not_change_the_inputs_of_the_next(monkeypatch):
     assert measure(torch.neg)["speedup"] == 1
     with pytest.raises(RuntimeError, match="peer has changed its inputs"):
         measure(torch.neg_)
-
-
-class Counting:
-    """An engine whose step takes as long as its variant's name is."""
-
-    def __init__(self, args, folder, variant):
-        self.variant = variant
-
-    def watch(self, variant, requests, profiles):
-        self.figures = lambda: {"gpu_us" if profiles else "step_ms": [len(variant)]}
-
-    def generate_and_count(self, prompts, requests, tokens):
-        has_head = os.environ.get("SPECDEC_JIT_DRAFT_KEEP") != "0"
-        return [[has_head and n == 0] for n in range(len(prompts))], 2 + has_head
-
-    def close(self):
-        pass
-
-
-def test_each_engine_has_its_own_process_and_column(capsys):
-    options = "--made-up tiny --only ^greedy --batches 3 --rounds 2 --start-together"
-    engines.report(Counting, engines.parser("").parse_args(options.split()))
-    _, row = capsys.readouterr().out.splitlines()
-    assert "5.00 / 4.00 / 6.00" in row and "2.000 / 2.000 / 3.000" in row
-    assert row.endswith("4 of 6 texts equal")

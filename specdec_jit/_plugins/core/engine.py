@@ -7,11 +7,14 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
+from types import ModuleType
 from typing import Any
+
+from _specdec_jit_plugins import SWITCH, mode
 
 from ... import __version__
 
-UNSET = "Unset SPECDEC_JIT_PLUGIN for this server"  # the remedy where the plugin has nothing to do
+UNSET = f"Unset {SWITCH} for this server"  # the remedy where the plugin has nothing to do
 
 
 class Unsupported(Exception):
@@ -37,6 +40,9 @@ class Engine:
     def version(self) -> str:
         return getattr(sys.modules.get(self.name.lower()), "__version__", "of unknown version")
 
+    def load(self) -> list[ModuleType]:
+        return [*map(import_module, self._modules)]
+
     def is_tested(self) -> bool:
         """A fork or a patch may change the rules and keep the version."""
         expected = self.tested.get(self.version.partition("+")[0])
@@ -46,13 +52,13 @@ class Engine:
         return hashlib.sha256(self._source().encode()).hexdigest()[:16]
 
     def _source(self) -> str:
-        return "".join(inspect.getsource(import_module(name)) for name in self._modules)
+        return "".join(map(inspect.getsource, self.load()))
 
     def _is_patched(self) -> bool:
         """Whether the modules hold a function from a package that their source never imports."""
         imported = re.findall(r"^ *(?:from|import) (\w+)", self._source(), re.MULTILINE)
         found: set[str] = set()
-        for module in map(import_module, self._modules):
+        for module in self.load():
             # Triton's interpreter adds functions under names that the module never uses.
             used = vars(module).keys() & re.findall(r"\w+", inspect.getsource(module))
             found.update(_packages_of((vars(module)[name] for name in used), module.__name__))
@@ -73,6 +79,12 @@ class Engine:
         )
 
     def decline(self, explanation: str) -> None:
+        """Raises `RuntimeError`, which ends start-up, if the plugin is required."""
+        if mode() == "require":
+            raise RuntimeError(
+                f"{SWITCH} is require, but specdec_jit {__version__} cannot serve {self.name} "
+                f"{self.version}: {explanation}."
+            )
         self.log.warning(
             "specdec_jit %s is NOT active in %s %s, whose own sampler runs: %s.",
             *(__version__, self.name, self.version, explanation),

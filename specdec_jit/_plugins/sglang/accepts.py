@@ -11,9 +11,10 @@ from ..._ops.drafter_heads import Heads
 from ..._ops.history import TokenHistory
 from ..._types.history import history_fields
 from ..._types.probs import SparseProbs
+from ..core.counters import ENGINE, MIXED, PLUGIN, Counters
 from . import edits
-from .drafts import Drafter
-from .port import Call, Release, Server, Stages, share_with_other_ranks
+from .drafts import Drafter, is_captured
+from .port import Call, Committed, Release, Server, Stages, share_with_other_ranks
 from .step import Faults, block_outputs, tree_outputs, verify
 
 Stock = Callable[..., Any]
@@ -30,7 +31,11 @@ class Plugin:
         self.faults: Faults | None = None
         self.heads: Heads | None = None
         self.drafter: Drafter | None = None
+        self.counters = Counters()
         self._postponed: Stages | None = None
+        self._has_served: bool | None = None  # this step, or None if it has reached no hook
+        self._is_edited = False  # whether SGLang has edited this step's logits
+        self._is_in_graphs = False  # whether SGLang's post-verify graphs hold our accept
 
     def warm_up(self, server: Server) -> None:
         """Make a call of each kind that this server needs."""
@@ -69,14 +74,16 @@ class Plugin:
     def run_stages(self, stock: Stock, *args: Any, **keywords: Any) -> Any:
         stages = self.release.stages(args, keywords) if self.is_active else None
         if stages is None:
+            self._is_edited = True
             return stock(*args, **keywords)
         edits.apply_what_cannot_wait(stages)
-        self._postponed = stages
+        self._postponed, self._is_edited = stages, stages.has_edited
         return stages.result
 
     def accept(self, name: str, stock: Stock, *args: Any, **keywords: Any) -> Any:
         stages, self._postponed = self._postponed, None
         call = self.release.accept(name, args, keywords) if self.is_active else None
+        self._has_served = call is not None
         if call is None or self.faults is None:
             if stages is not None:
                 edits.apply_the_rest(stages, self.release.logits_of(name, args, keywords))
@@ -86,12 +93,13 @@ class Plugin:
         result = verify(call if stages is None else edits.with_the_rest(stages, call))
         if not call.depths:
             return block_outputs(result, call.most_tokens, self.faults)[: 2 + call.counts_trimmed]
+        self._is_in_graphs = self._is_in_graphs or is_captured(call.logits)
         buffer, outputs = tree_outputs(result, call.depths, self.faults)
         if torch.is_tensor(call.settings["temperature"]):  # that is, some request samples
             share_with_other_ranks(buffer)
         return outputs
 
-    def commit(self, stock: Stock, *args: Any, **keywords: Any) -> Any:
+    def commit(self, stock: Stock, step: Any, *args: Any, **keywords: Any) -> Any:
         """Unlike an accept, this is never captured in a graph."""
         if self._postponed is not None:
             raise RuntimeError(
@@ -100,8 +108,18 @@ class Plugin:
             )
         if self.is_active and self.faults is not None:
             self.faults.report()
+            self._count(Committed.of(step))
         if self.drafter is not None:
             self.drafter.forget_step()
         if self.heads is not None:
             self.heads.note_step()
-        return stock(*args, **keywords)
+        return stock(step, *args, **keywords)
+
+    def forget_route(self) -> None:
+        self._has_served, self._is_edited = None, False
+
+    def _count(self, step: Committed) -> None:
+        is_replayed = self._has_served is None and self._is_in_graphs and not step.is_block
+        ours = MIXED if self._is_edited or step.has_logprobs else PLUGIN
+        self.counters.add(ours if self._has_served or is_replayed else ENGINE, step.requests)
+        self.forget_route()

@@ -100,7 +100,7 @@ class Drafter:
         """This may be captured, so it serves requests of all kinds. It edits the rows."""
         fields = row_fields(request.rows) | {"slots": request.slots}
         logits = fields["draft_logits"]
-        if self._penalty_tables or request.positions is not None or _is_captured(logits):
+        if self._penalty_tables or request.positions is not None or is_captured(logits):
             more = {"draft_tokens": request.earlier_drafts, "positions": request.positions}
             _PENALISE.launch(self._penalties | fields | more, Pdl.START_EARLY, writes_ours=True)
         tokens = logits.new_empty(logits.shape[:-1], dtype=torch.int64)
@@ -153,5 +153,5 @@ def _place_of(tables: tuple[Tensor, Tensor] | None) -> tuple[int, ...]:
     return (*map(Tensor.data_ptr, tables), *tables[0].shape) if tables else (0, 0, 0, 0)
 
 
-def _is_captured(beside: Tensor) -> bool:
+def is_captured(beside: Tensor) -> bool:
     return beside.is_cuda and torch.cuda.is_current_stream_capturing()

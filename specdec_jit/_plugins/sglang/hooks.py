@@ -50,7 +50,7 @@ def _start(plugin: Plugin, scheduler: Any) -> None:
         return SGLANG.decline(SGLANG.explain(error))
     refusal = ""
     try:
-        _prepare(plugin, server)
+        prepare(plugin, server)
     except BuildError:
         raise
     except Exception as error:
@@ -64,7 +64,7 @@ def _start(plugin: Plugin, scheduler: Any) -> None:
         if processors := server.draft_processors() if keep_setting() else None:
             processors.install(heads)
         take_over = functools.partial(_take_over_drafting, plugin, server, processors, heads)
-        server.around_warm_up(take_over, lambda: _announce(plugin, server, heads))
+        server.around_warm_up(take_over, lambda: _begin_serving(plugin, server, heads))
 
 
 def _take_over_drafting(
@@ -82,13 +82,20 @@ def _take_over_drafting(
     drafting.install(drafter, heads)
 
 
-def _announce(plugin: Plugin, server: port.Server, heads: Heads) -> None:
+def _begin_serving(plugin: Plugin, server: port.Server, heads: Heads) -> None:
+    plugin.forget_route()
+    if server.has_own_requests():
+        assert plugin.faults is not None
+        teacher = plugin.drafter.teacher if plugin.drafter else None
+        plugin.counters.begin(SGLANG.log, plugin.faults.count, teacher)
+        server.watch_acceptance(plugin.counters.accepted.update)
     if server.is_first_rank:
         draws = plugin.drafter is not None
         SGLANG.announce(drafting_work(draws, tunes=draws) + heads.work())
 
 
-def _prepare(plugin: Plugin, server: port.Server) -> None:
+def prepare(plugin: Plugin, server: port.Server) -> None:
+    """Raises whatever makes the plugin decline this server."""
     server.check()
     plugin.release.check_options()
     if server.verifies():

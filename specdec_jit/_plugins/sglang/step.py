@@ -9,6 +9,7 @@ from ..._ops.verify import VERIFY, run_verification, tree_fields
 from ..._types.result import VerifyResult
 from ..._types.sampling import CONVENTIONS
 from ..core.faults import FaultLog
+from ..core.mirror import Mirror
 from .port import SGLANG, Call
 
 _PARENTS = Export("sglang", "sglang_parents")
@@ -22,17 +23,20 @@ class Faults:
 
     def __init__(self, device: torch.device) -> None:
         self.tensor = torch.zeros(2, dtype=torch.int32, device=device)
-        self._copy = torch.zeros_like(self.tensor, device="cpu", pin_memory=self.tensor.is_cuda)
+        self._mirror = Mirror(lambda: self.tensor)
         self._log, self._reported = FaultLog(SGLANG.log), 0
+
+    def count(self) -> int:
+        return int(self._mirror.values[0])
 
     def report(self) -> None:
         if not self._log.takes_turn():
             return
-        count, status = self._copy.tolist()
+        count, status = self._mirror.values.tolist()
         if count != self._reported:
             self._reported = count
             self._log.warn(count, status)
-        self._copy.copy_(self.tensor, non_blocking=True)
+        self._mirror.refresh()
 
 
 def verify(call: Call) -> VerifyResult:

@@ -18,6 +18,9 @@ class Faults:
     def clear(self) -> None:
         self._table[:] = 0
 
+    def count(self) -> int:
+        return int(self._table[:, 0].sum())
+
     def report(self) -> None:
         counts, flags = self._table.T
         changed = counts != self._reported

@@ -79,5 +79,7 @@ def _plugin_for(worker: port.Worker, speculator: port.Speculator | None) -> Plug
 
 def _begin_serving(worker: port.Worker, plugin: Plugin) -> None:
     plugin.end_warm_up()
+    if worker.is_first_rank or worker.has_own_requests():
+        plugin.counters.begin(VLLM.log, plugin.faults.count, plugin.teacher)
     if worker.is_first_rank:
         VLLM.announce(plugin.work + plugin.heads.work())

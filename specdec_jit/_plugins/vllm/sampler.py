@@ -1,7 +1,12 @@
 """Serves vLLM's steps, from raw logits to its `SamplerOutput`."""
 
+import functools
+
+import numpy as np
+
 from ..._launch.libraries import library
 from ..._ops.drafter_heads import Heads
+from ..core.counters import ENGINE, MIXED, PLUGIN, Counters
 from ..core.drafts import drafting_work
 from .drafts import Drafter
 from .faults import Faults
@@ -34,7 +39,7 @@ class Plugin:
         self.samplers, state = samplers, samplers.state
         library("vllm", state.device).finish_loading()
         self._processors, self.heads = processors, heads
-        self.faults = Faults(samplers)
+        self.faults, self.counters = Faults(samplers), Counters()
         self.slots = Slots(samplers)
         self._drafter = None
         # A watermark and a replayed trace are for vLLM's own drafts.
@@ -46,7 +51,8 @@ class Plugin:
 
     def install(self) -> None:
         self._is_warming_up = True
-        self.samplers.install(self, self.slots.update, self.serve)
+        leave = functools.partial(self.counters.add, ENGINE)
+        self.samplers.install(self, self.slots.update, self.serve, leave)
         if self._drafter is not None:
             self._drafter.install()
         if self._processors is not None:
@@ -81,7 +87,17 @@ class Plugin:
             step.verify_in_place(used)
         if used & VLLM_SCORES:
             step.score_raw(routes & (VLLM_SCORES | VLLM_FILTERS | VLLM_SAMPLES) == VLLM_SCORES)
+        self._count(routes, used)
         return step.output()
+
+    def _count(self, routes: np.ndarray, used: int) -> None:
+        vllms = shared = 0
+        if used & (COPIED | VLLM_SCORES):
+            vllms = int(np.count_nonzero(routes & VLLM_SAMPLES))
+            shared = int(np.count_nonzero(routes & (COPIED | VLLM_SCORES))) - vllms
+            self.counters.add(ENGINE, vllms)
+            self.counters.add(MIXED, shared)
+        self.counters.add(PLUGIN, len(routes) - vllms - shared)
 
     def _warm_up(self, batch: Batch, q: DraftRows, stock: Stock) -> None:
         Step(self.samplers, self.slots, self.faults, batch, q, 0, self.teacher).warm_up()

@@ -8,7 +8,7 @@ from types import ModuleType
 import pytest
 import torch
 
-from bench.made_up import LOOPBACK
+from specdec_jit._bench.made_up import LOOPBACK
 from specdec_jit._plugins.sglang.step import Faults
 
 os.environ.update(LOOPBACK, SPECDEC_JIT_PLUGIN="1")

@@ -87,6 +87,7 @@ class Step:
         self.logits = logits.flatten(0, 1).clone()
         self.info = sampling_info(settings, size, seeds, mask is not None)
         self.batch = Fields(
+            reqs=[Fields(sampling_params=None)] * batch,
             device=logits.device,
             forward_mode=ForwardMode.TARGET_VERIFY,
             seq_lens=torch.full((batch,), 9),

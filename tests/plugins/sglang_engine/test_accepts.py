@@ -246,6 +246,6 @@ def test_a_broken_row_is_counted_and_logged_at_a_later_step(plugin, server, mess
     logits[1, 0], logits[2, 0, 5], logits[2, 0, 6] = NAN, NAN, 99
     for _ in range(3):
         tokens = make().run()
-        plugin.commit(mock.Mock())
+        plugin.commit(mock.Mock(), mock.MagicMock())
         assert tokens[1:].tolist() == [[0, -1, -1, -1, -1], [6, -1, -1, -1, -1]]
     assert "flagged 2 steps" in messages()[0] and "BAD_TARGET" in messages()[0]

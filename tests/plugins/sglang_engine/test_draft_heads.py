@@ -1,6 +1,7 @@
 """The drafter's logits come from a `DraftHead`, and the target's never do."""
 
 from types import SimpleNamespace as Fields
+from unittest import mock
 
 import pytest
 import torch
@@ -86,5 +87,5 @@ def test_dflash_gets_the_same_drafts_and_follows_a_reload(plugin, server, hopper
     weight[:SIZE] = weight[:SIZE].flip(0)
     assert not agrees()
     for _ in range(16):
-        plugin.commit(lambda: None)
+        plugin.commit(mock.Mock(), mock.MagicMock())
     assert agrees()

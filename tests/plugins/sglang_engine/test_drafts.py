@@ -140,7 +140,7 @@ class Server:
             )
             step.batch.seq_lens = batch.seq_lens
             tokens = step.run()
-            self.plugin.commit(lambda: None)
+            self.plugin.commit(lambda _: None, step.step)
             if rows.penalties is not None:
                 rows.penalties.commit(tokens, accept_mask=tokens >= 0)
             for text, new in zip(texts, tokens.tolist(), strict=True):

@@ -5,6 +5,7 @@ from types import SimpleNamespace as Fields
 import pytest
 import sglang
 import torch
+from sglang.srt import plugins
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.sampling import penalties
 from sglang.srt.sampling.logit_bias import LogitBiasRows
@@ -39,7 +40,7 @@ def start(device, kind="chain", algorithm=None, model=None, **more):
     scheduler = Fields(
         spec_algorithm=SpeculativeAlgorithm[algorithm],
         tp_worker=Fields(model_runner=Fields(device=device, model=model)),
-        draft_worker=1,
+        draft_worker=Fields(),
         model_config=Fields(vocab_size=3000),
     )
     vars(scheduler).update(more)
@@ -104,3 +105,18 @@ def test_no_kernel_is_loaded_after_start_up(
     monkeypatch.delattr(loader.Loader, "load_if_cached")
     monkeypatch.delattr(loader.Loader, "load")
     assert all(step().run()[0, 0] >= 0 for step in steps)
+
+
+def test_where_it_is_required_start_up_fails_with_the_reason(plugin, server, hopper, monkeypatch):
+    monkeypatch.setenv("SPECDEC_JIT_PLUGIN", "require")
+    with pytest.raises(RuntimeError, match=r"cannot serve SGLang .* does not speculate"):
+        start(hopper, algorithm="NONE")
+
+
+def test_sglangs_loader_does_not_swallow_that_failure(monkeypatch):
+    monkeypatch.setenv("SPECDEC_JIT_PLUGIN", "require")
+    monkeypatch.setattr(plugins, "_plugins_loaded", False)
+    monkeypatch.setattr(hooks, "register", hooks.register.__wrapped__)
+    monkeypatch.delattr(eagle_utils, "_tree_accept")
+    with pytest.raises(SystemExit, match=r"cannot serve SGLang .*_tree_accept"):
+        plugins.load_plugins()

@@ -7,10 +7,11 @@ from collections import Counter
 import pytest
 import scipy.stats
 import transformers
+from probe import Probe
 
-from bench import made_up
-from bench.sglang_probe import Sglang
 from byte_tokenizer import write_tokenizer
+from specdec_jit._bench import made_up
+from specdec_jit._bench.sglang import Sglang
 
 pytestmark = pytest.mark.gpu
 
@@ -61,7 +62,10 @@ def engine(request, tmp_path_factory):
         (folder / "draft/config.json").write_text(json.dumps(target | DRAFTERS[request.param]))
     for model in ("target", "draft"):
         write_tokenizer(folder / model, SIZE)
-    started = Sglang(options, folder, plants=True)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPECDEC_JIT_PLUGIN", "require")
+        started = Sglang(options, folder, Probe)
+    started.ask("plant_weights")
     started.name = request.param
     started.tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "target")
     yield started
@@ -72,7 +76,7 @@ def engine(request, tmp_path_factory):
 def generate(engine, variant, prompts, settings, tokens):
     """Under rejection sampling, SGLang draws even a greedy request's first draft."""
     engine.ask("reseed")
-    engine.watch(variant, 0, False)
+    engine.ask("use", variant=variant)
     outputs = engine.generate(prompts, settings, tokens)
     engine.logprobs = outputs[0]["meta_info"].get("output_top_logprobs")
     return [output["output_ids"] for output in outputs]
@@ -116,8 +120,17 @@ def test_the_plugin_draws_and_tunes_the_drafts_of_chains(engine):
     if engine.name == "chain":  # The other drafters' weights are not planted.
         requests = made_up.prompts(32, 20), [{"temperature": 1.5, "top_k": 8}] * 32, 48
         ours = engine.generate_and_count(*requests)[1]
-        engine.watch("stock", 0, False)  # It takes the same drafts as fixed ones.
+        engine.ask("use", variant="stock")  # It takes the same drafts as fixed ones.
         assert ours > 1.1 * engine.generate_and_count(*requests)[1] and 0.5 < scales[0] < 2
+
+
+def test_the_counters_follow_the_steps(engine):
+    before = engine.ask("totals")
+    generate(engine, "plugin", made_up.prompts(4, 20), [{"temperature": 1.0}] * 4, 24)
+    after = engine.ask("totals")
+    steps = {route: count - before["routes"][route] for route, count in after["routes"].items()}
+    assert steps["plugin"] >= 4 and steps["mixed"] == steps["engine"] == 0
+    assert after["reached"][0] > sum(before["reached"][:1])
 
 
 def test_sampled_requests_keep_their_grammar(engine):

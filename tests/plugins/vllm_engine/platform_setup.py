@@ -11,7 +11,7 @@ from types import ModuleType, SimpleNamespace
 import numpy as np
 import torch
 
-from bench.made_up import LOOPBACK
+from specdec_jit._bench.made_up import LOOPBACK
 from specdec_jit._ops import drafter_heads as heads
 
 HAS_GPU = torch.cuda.is_available()

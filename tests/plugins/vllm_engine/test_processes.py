@@ -20,15 +20,6 @@ LAUNCH = Path(__file__).with_name("launch.py")
 loopback = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def as_flags(arguments):
-    for name, value in arguments.items():
-        flag = name.replace("_", "-")
-        if isinstance(value, bool):
-            yield from [f"--{flag}"] if value else []
-        else:
-            yield f"--{flag}={json.dumps(value) if isinstance(value, dict) else value}"
-
-
 two_ranks = pytest.mark.skipif(HAS_GPU, reason="it puts two ranks on the CPU")
 
 ONE_RANK_LACKS_IT = """
@@ -63,8 +54,19 @@ def test_the_openai_server_with_batch_sharded_sampling(tmp_path):
     arguments = engines.arguments(tmp_path, draft_sample_method="probabilistic")
     arguments |= {"host": "127.0.0.1", "port": port, "served_model_name": "tiny"}
     arguments |= {"tensor_parallel_size": 2, "enable_batch_sharded_sampling": True}
-    command = ["vllm.entrypoints.cli.main", "serve", arguments.pop("model"), *as_flags(arguments)]
-    log = tmp_path / "log"
+    command = [
+        "vllm.entrypoints.cli.main",
+        "serve",
+        arguments.pop("model"),
+        *engines.as_flags(arguments),
+    ]
+    log, metrics = tmp_path / "log", tmp_path / "metrics"
+    metrics.mkdir()
+
+    def counted(name):
+        with loopback.open(f"http://127.0.0.1:{port}/metrics", timeout=60) as response:
+            lines = response.read().decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
 
     def complete(**settings):
         body = json.dumps({"model": "tiny", "prompt": "Hello", "max_tokens": 5} | settings)
@@ -79,7 +81,7 @@ def test_the_openai_server_with_batch_sharded_sampling(tmp_path):
     with log.open("w") as stream:
         server = subprocess.Popen(
             [sys.executable, LAUNCH, *command],
-            env=environment(),
+            env=environment(SPECDEC_JIT_PLUGIN="require", PROMETHEUS_MULTIPROC_DIR=metrics),
             stdout=stream,
             stderr=stream,
             start_new_session=True,
@@ -97,6 +99,12 @@ def test_the_openai_server_with_batch_sharded_sampling(tmp_path):
         (second,) = complete(seed=2, top_k=5, logprobs=1, logit_bias={"300": 1}, **digits)
         assert second["text"] == choices[1]["text"]
         assert len(second["logprobs"]["token_logprobs"]) == 4
+        # Each request has had a step for its prompt, and each rank has counted its own requests.
+        least = 4 + counted("vllm:spec_decode_num_drafts_total")
+        while counted('specdec_jit:request_steps_total{route="plugin"}') < least:
+            assert time.monotonic() < deadline
+            time.sleep(1)
+        assert counted('specdec_jit:request_steps_total{route="engine"}') == 0
     finally:
         os.killpg(server.pid, signal.SIGKILL)
         server.wait()

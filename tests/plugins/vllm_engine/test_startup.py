@@ -133,3 +133,13 @@ def test_without_kernels_or_a_compiler_start_up_fails_with_the_remedy(
     with pytest.raises(BuildError, match=r"vllm for .* is not in .*(install|[Pp]rebuil)"):
         load(worker)
     assert state_of(worker) == before
+
+
+@pytest.mark.parametrize("reason", ["apply_staged_writes", "pooling model", "use_fp64_gumbel"])
+def test_where_it_is_required_start_up_fails_with_the_reason(reason, monkeypatch):
+    monkeypatch.setenv("SPECDEC_JIT_PLUGIN", "require")
+    worker = make_worker(64, **OPTIONS.get(reason, {}))
+    if reason in CHANGES:
+        CHANGES[reason](worker.model_runner, monkeypatch)
+    with pytest.raises(RuntimeError, match=f"is require, but .* cannot serve vLLM .*{reason}"):
+        load(worker)

@@ -9,6 +9,7 @@ import pytest
 import scipy.stats
 import torch
 import vllm
+from engines import has_lists, use_sampler
 from platform_setup import HAS_GPU
 from test_filter_kernels import falls_short
 from vllm import SamplingParams
@@ -17,8 +18,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler import gather_draft_sampled
 
 import oracle
-from bench import made_up
-from bench.vllm_probe import use_sampler
+from specdec_jit._bench import made_up
 from specdec_jit._plugins.core.settings import KEEP
 
 SAMPLED = {"draft_sample_method": "probabilistic"}
@@ -58,7 +58,7 @@ def llm(request, tmp_path_factory):
             pose_as_a_later_release(patch)
         sleeps = {"enable_sleep_mode": HAS_GPU and request.param == "defaults"}
         engine = engines.start(tmp_path_factory.mktemp("model"), ENGINES[request.param], **sleeps)
-    assert engine.collective_rpc("probe_has_lists") == [request.param in ("defaults", "adaptive")]
+    assert has_lists(runner_of(engine)) == (request.param in ("defaults", "adaptive"))
     engine.name = request.param
     flagged = runner_of(engine).sampler.specdec_jit.faults.tensor
     yield engine
@@ -114,9 +114,9 @@ def test_greedy_text_and_logprobs_equal_stock(llm):
     ours = generate(llm, "plugin", settings)
     assert engines.counted(llm, "num_preemptions") > preempted
     assert engines.counted(llm, "spec_decode_num_accepted_tokens") > 0
-    has_lists = llm.collective_rpc("probe_has_lists")
+    had_lists = has_lists(runner_of(llm))
     stock = generate(llm, "stock", settings)
-    assert llm.collective_rpc("probe_has_lists") == has_lists
+    assert has_lists(runner_of(llm)) == had_lists
     differing = {}
     for n, (a, b) in enumerate(zip(ours, stock, strict=True)):
         own, wanted = ([*x.token_ids, *scores_of(x, settings[n].get("logprobs"))] for x in (a, b))
@@ -126,6 +126,17 @@ def test_greedy_text_and_logprobs_equal_stock(llm):
     # second, and rounds differently. The next test compares greedy tokens on the very same logits.
     is_adaptive = runner_of(llm).rejection_sampler.enable_adaptive_verification
     assert len(differing) < len(ours) if is_adaptive else not differing, str(differing)
+
+
+def test_the_benchmarks_probe_times_the_steps_and_leaves_no_trace(llm):
+    if llm.name != "defaults":
+        pytest.skip("one engine shows it")
+    kind = type(runner_of(llm).rejection_sampler)
+    llm.collective_rpc("probe_start", args=(1, False))
+    llm.generate(prompts(1, 4), SamplingParams(max_tokens=TOKENS, ignore_eos=True), use_tqdm=False)
+    (figures,) = llm.collective_rpc("probe_stop")
+    assert len(figures["host_us"]) == len(figures["step_ms"]) + 1 > 1
+    assert type(runner_of(llm).rejection_sampler) is kind
 
 
 @torch.inference_mode()

@@ -3,16 +3,16 @@
 Making a `Release` checks all that the hooks will read later, and raises if SGLang lacks any of it.
 """
 
-from .calls import Call, Release
+from .calls import Call, Committed, Release
 from .drafting import Admitted, DraftRequest, Pool
 from .heads import DraftProcessors
-from .made_up import MadeUp
+from .made_up import MadeUp, made_up_scheduler
 from .names import ACCEPTS, COMMIT, SGLANG, STAGES
-from .server import Server, around, before_and_after_start, share_with_other_ranks
+from .server import Server, around, before_and_after_start, is_allowed, share_with_other_ranks
 from .stages import PenaltyTables, Stages
 
 __all__ = [
-    "ACCEPTS", "COMMIT", "SGLANG", "STAGES", "Admitted", "Call", "DraftProcessors", "DraftRequest",
-    "MadeUp", "PenaltyTables", "Pool", "Release", "Server", "Stages", "around",
-    "before_and_after_start", "share_with_other_ranks",
+    "ACCEPTS", "COMMIT", "SGLANG", "STAGES", "Admitted", "Call", "Committed", "DraftProcessors",
+    "DraftRequest", "MadeUp", "PenaltyTables", "Pool", "Release", "Server", "Stages", "around",
+    "before_and_after_start", "is_allowed", "made_up_scheduler", "share_with_other_ranks",
 ]  # fmt: skip

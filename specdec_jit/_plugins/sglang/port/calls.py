@@ -33,6 +33,18 @@ class Call(NamedTuple):
     counts_trimmed: bool = True  # whether a block's outputs include the drafts that this has cut
 
 
+class Committed(NamedTuple):
+    """A step whose drafts have been accepted."""
+
+    requests: int
+    is_block: bool
+    has_logprobs: bool
+
+    @classmethod
+    def of(cls, step: Any) -> "Committed":
+        return cls(len(step.batch.reqs), step.rows.is_block, step.batch.return_logprob)
+
+
 def rule_of(is_block: bool) -> str:
     return "block" if is_block else "token"
 

@@ -1,6 +1,8 @@
 """Makes up a step as SGLang's scheduler and workers would, and calls its own functions on it."""
 
 from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +17,26 @@ from .server import sampling_group
 
 # SGLang has other names for these settings, and other types for some.
 _RENAMED = {"min_tokens": "min_new_tokens", "seed": "sampling_seed"}
+_EAGLE = names.SPECULATIVE + "spec_info:SpeculativeAlgorithm.EAGLE"
+
+
+@contextmanager
+def made_up_scheduler(size: int, device: torch.device) -> Iterator[Any]:
+    """What `Server` reads of one with EAGLE, default options and one rank. Plugins are loaded."""
+    resolve_name("sglang.srt.plugins:load_plugins")()
+    context, alone = resolve_name("sglang.srt.runtime_context"), SimpleNamespace(world_size=1)
+    with (
+        context.get_context().override_server_args(),
+        context.get_parallel().override(tp_group=alone, tp_rank=0),
+        device,
+        torch.compiler.set_stance("force_eager"),
+    ):
+        yield SimpleNamespace(
+            spec_algorithm=resolve_name(_EAGLE),
+            tp_worker=SimpleNamespace(model_runner=SimpleNamespace(device=device.type)),
+            draft_worker=SimpleNamespace(),
+            model_config=SimpleNamespace(vocab_size=size),
+        )
 
 
 class MadeUp:
@@ -47,7 +69,7 @@ class MadeUp:
             seq_lens=torch.full((count,), len(prompt + output), device=device),
             sampling_info=info,
             return_logprob=False,
-            spec_algorithm=resolve_name(names.SPECULATIVE + "spec_info:SpeculativeAlgorithm.EAGLE"),
+            spec_algorithm=resolve_name(_EAGLE),
         )
 
     def run(self, is_block_rule: bool) -> Tensor:

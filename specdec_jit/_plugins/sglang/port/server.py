@@ -44,6 +44,11 @@ def before_and_after_start(before: Callable[[Any], None], after: Callable[[Any],
     around(names.START, start)
 
 
+def is_allowed() -> bool:
+    allowed = resolve_name("sglang.srt.environ:envs").SGLANG_PLUGINS.get()
+    return not allowed or "specdec_jit" in map(str.strip, allowed.split(","))
+
+
 def sampling_group() -> Any:
     """The ranks that verify the same requests."""
     parallel = _resolve(_CONTEXT + "get_parallel")()
@@ -83,6 +88,23 @@ class Server:
             return result
 
         self._scheduler.init_all_cuda_graphs = capture_and_act
+
+    def has_own_requests(self) -> bool:
+        """True in the first of the ranks that verify the same requests."""
+        group = sampling_group()
+        return group.world_size == 1 or group.rank_in_group == 0
+
+    def watch_acceptance(self, note: Callable[[list[int]], None]) -> None:
+        """`note` gets each request's number of accepted drafts, once that is on the host."""
+        worker = self._scheduler.draft_worker
+        if (stock := getattr(worker, "on_verify_complete_cpu", None)) is None:
+            return
+
+        def note_and_go_on(num_correct_drafts_per_req: list[int], *args: Any, **more: Any) -> Any:
+            note(num_correct_drafts_per_req)
+            return stock(num_correct_drafts_per_req, *args, **more)
+
+        worker.on_verify_complete_cpu = note_and_go_on
 
     def check(self) -> None:
         applied = resolve_name(_HOOKS + "HookRegistry")._patched

@@ -24,6 +24,7 @@ class Stages:
         self._penalties, self._bias, self._mask = info.penalties, info.logit_bias, grammar_mask
         self.logits, self.result = logits, (logits, info)
         self.nodes: int = step.rows.width
+        self.has_edited = False
 
     def has_biases(self) -> bool:
         return self._bias is not None
@@ -44,14 +45,17 @@ class Stages:
     def apply_penalties(self, logits: Tensor) -> None:
         if self._penalties is not None:
             self._penalties.apply_verify(logits, self._rows)
+            self.has_edited = True
         self._penalties = None
 
     def apply_biases(self, logits: Tensor) -> None:
         if self._bias is not None:
             self._bias.apply(logits, self.nodes)
+            self.has_edited = True
         self._bias = None
 
     def apply_grammar(self, logits: Tensor) -> None:
         if self._mask is not None:
             self._mask.apply(logits)
+            self.has_edited = True
         self._mask = None

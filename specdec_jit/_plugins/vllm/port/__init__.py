@@ -7,14 +7,22 @@ That also checks all that the class will use later, and raises if this vLLM lack
 from .batch import Batch, DraftRows, Output, Rows, SamplerOutput, Scores, Stock
 from .calls import Calls
 from .heads import DraftProcessors
+from .made_up import made_up_runner
 from .names import VLLM
 from .samplers import Samplers
 from .speculator import DraftRequest, Speculator
 from .state import Needs, State
-from .worker import Worker, after_each_worker_starts, copy_variables_to_ray_workers
+from .worker import (
+    Worker,
+    after_each_worker_starts,
+    check_names,
+    copy_variables_to_ray_workers,
+    is_allowed,
+)
 
 __all__ = [
     "VLLM", "Batch", "Calls", "DraftProcessors", "DraftRequest", "DraftRows", "Needs", "Output",
     "Rows", "SamplerOutput", "Samplers", "Scores", "Speculator", "State", "Stock", "Worker",
-    "after_each_worker_starts", "copy_variables_to_ray_workers",
+    "after_each_worker_starts", "check_names", "copy_variables_to_ray_workers", "is_allowed",
+    "made_up_runner",
 ]  # fmt: skip

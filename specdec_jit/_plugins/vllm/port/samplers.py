@@ -89,8 +89,13 @@ class Samplers:
 
         guard.expect_plain_state(parts(self._sampler, self._verifier), KNOWN, plain_parts)
 
-    def install(self, plugin: object, admit: Callable[[], None], serve: Serve) -> None:
-        """Give the two samplers subclasses of their own, so that all else about them stays."""
+    def install(
+        self, plugin: object, admit: Callable[[], None], serve: Serve, leave: Callable[[int], None]
+    ) -> None:
+        """Give the two samplers subclasses of their own, so that all else about them stays.
+
+        `leave` gets the number of requests in each step that is left to vLLM as a whole.
+        """
         port, state = self, self.state
         stock_sampler: Any = type(self._sampler)
         stock_verifier: Any = type(self._verifier)
@@ -103,6 +108,14 @@ class Samplers:
                 DraftRows.of(given.get("draft_logits")),
                 lambda logits, inputs: stock(**given | {"logits": logits, "input_batch": inputs}),
             )
+
+        def run(
+            parameters: guard.Parameters, columns: int, stock: Any, args: Any, keywords: Any
+        ) -> SamplerOutput:
+            if output := offer(parameters.read(args, keywords), columns, stock):
+                return output
+            leave(parameters.bind(args, keywords)["input_batch"].num_reqs)
+            return stock(*args, **keywords)
 
         class Sampler(stock_sampler):
             specdec_jit = plugin
@@ -118,8 +131,7 @@ class Samplers:
                 admit()
 
             def __call__(self, *args: Any, **keywords: Any) -> SamplerOutput:
-                given, stock = port._sampling.read(args, keywords), super().__call__
-                return offer(given, 1, stock) or stock(*args, **keywords)
+                return run(port._sampling, 1, super().__call__, args, keywords)
 
         state.watch_admissions()
         self._sampler.__class__ = Sampler
@@ -128,9 +140,8 @@ class Samplers:
 
         class RejectionSampler(stock_verifier):
             def __call__(self, *args: Any, **keywords: Any) -> SamplerOutput:
-                given = port._verification.read(args, keywords)
                 stock = functools.partial(_without_lists, super().__call__)
-                return offer(given, port.drafts + 1, stock) or stock(*args, **keywords)
+                return run(port._verification, port.drafts + 1, stock, args, keywords)
 
         self._verifier.__class__ = RejectionSampler
 

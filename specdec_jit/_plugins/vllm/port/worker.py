@@ -9,12 +9,15 @@ from pkgutil import resolve_name
 from typing import Any
 
 from ...._jit.spec import OLDEST_ARCH
+from ...core import guard
 from ...core.engine import UNSET, Unsupported
 from ...core.ranks import Groups
 from . import names
 from .heads import DraftProcessors
 from .samplers import Samplers
 from .speculator import Speculator
+
+_WRAPPER = "vllm.v1.worker.worker_base:WorkerWrapperBase"
 
 
 def _after(owner: Any, name: str, action: Callable[..., None]) -> None:
@@ -32,8 +35,20 @@ def _after(owner: Any, name: str, action: Callable[..., None]) -> None:
 
 def after_each_worker_starts(action: Callable[[Any], None]) -> None:
     """The action gets what makes a `Worker`. That has its device and its groups, but no model."""
-    wrapper = resolve_name("vllm.v1.worker.worker_base:WorkerWrapperBase")
-    _after(wrapper, "init_device", lambda own, *_: action(own))
+    _after(resolve_name(_WRAPPER), "init_device", lambda own, *_: action(own))
+
+
+def check_names() -> None:
+    """The part of the port's checks that needs neither a worker nor a GPU."""
+    for name in (_WRAPPER + ".init_device", *names.KNOWN):
+        resolve_name(name)
+    for record in (names.BATCH, names.CONTEXT, names.OUTPUT):
+        guard.expect_names(resolve_name(record), names.KNOWN[record])
+
+
+def is_allowed() -> bool:
+    allowed = resolve_name("vllm.envs").VLLM_PLUGINS
+    return allowed is None or "specdec_jit" in allowed
 
 
 def copy_variables_to_ray_workers(prefix: str) -> None:
@@ -57,6 +72,11 @@ class Worker:
 
     def after_warm_up(self, action: Callable[[], None]) -> None:
         _after(self._worker, "compile_or_warm_up_model", lambda *_: action())
+
+    def has_own_requests(self) -> bool:
+        """Whether this rank samples only its share of each batch."""
+        options = getattr(self._worker.model_runner, "parallel_config", None)
+        return getattr(options, "enable_batch_sharded_sampling", False)
 
     def own_memory(self) -> AbstractContextManager[Any]:
         """What is allocated in here leaves the GPU while vLLM sleeps, and comes back intact."""
