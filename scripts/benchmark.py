@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time specdec_jit beside whichever peers are installed, on one GPU and the same inputs.
 
-docs/performance.md has the method.
+docs/kernel-times.md has the method.
 """
 
 import argparse
@@ -21,6 +21,7 @@ from bench import (
     adapters,
     chains,
     chart,
+    corners,
     cpu,
     heads,
     host,
@@ -140,7 +141,7 @@ def main() -> None:
         return
     rows: dict[str, dict[str, Any]] = {}
     reported: set[tuple[str, str]] = set()
-    groups = softmax, chains, trees, options, whole_requests, proposals, heads, adapters
+    groups = softmax, chains, trees, options, whole_requests, corners, proposals, heads, adapters
     for name, make in chain.from_iterable(group.cases() for group in groups):
         if not re.search(args.only, name):
             continue

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import benchmark
-from bench import chains, harness, schedules, sweep, trees
+import specdec_jit
+from bench import chains, corners, harness, schedules, sweep, trees
+from bench.chain_pipelines import Shape
 from helpers import ROOT, run_python
 
 
@@ -33,6 +35,25 @@ def test_the_schedules_to_try_fit_the_batch():
 def test_a_cliff_is_time_that_outgrows_the_bytes():
     points = [("a", 10, 100), ("b", 30, 400), ("c", 45, 200), ("d", 54, 200)]
     assert sweep.steepest(points) == (1.5, points[1], points[2])
+
+
+@pytest.mark.parametrize("op", ["verify", "propose"])
+@pytest.mark.parametrize("corner", corners.CORNERS)
+def test_each_corner_is_a_valid_request(op, corner, monkeypatch):
+    """One that is flagged would be timed with its settings turned off."""
+    monkeypatch.setattr(harness, "DEVICE", "cpu")
+    monkeypatch.setattr(harness, "ROTATED_BYTES", 1)
+    statuses, verify = [], specdec_jit.verify_chain
+
+    def noting(*args, **keywords):
+        statuses.append((result := verify(*args, **keywords)).status)
+        return result
+
+    monkeypatch.setattr(specdec_jit, "verify_chain", noting)
+    case = corners.case(op, corner, Shape(2, 3, 5000))
+    for name, run in case.runners.items():
+        assert 1 <= case.quality(name, [run(case.inputs[0])])[1] <= (1 if op == "propose" else 4)
+    assert len(statuses) == 2 * (op == "verify") and not any(map(torch.any, statuses))
 
 
 def test_a_runner_may_not_change_the_inputs_of_the_next(monkeypatch):
