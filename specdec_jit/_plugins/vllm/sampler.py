@@ -75,7 +75,10 @@ class Plugin:
             self.heads.note_step()
         if used & UNKNOWN:
             return None
-        if used & VLLM_SAMPLES and not is_worth_splitting(batch, routes & VLLM_SAMPLES > 0):
+        if used & VLLM_SAMPLES and (
+            self.samplers.state.returns_masks
+            or not is_worth_splitting(batch, routes & VLLM_SAMPLES > 0)
+        ):
             return None
 
         if used & WE_PENALISE:

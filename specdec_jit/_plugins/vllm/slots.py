@@ -15,7 +15,7 @@ from .port import Samplers
 
 # A request's route is a set of these bits, which say who does what for it.
 VLLM_EDITS = 1  # Its logits processors edit a float32 copy of the rows first.
-VLLM_FILTERS = 2  # It also scales and filters that copy, whose log-probabilities are wanted.
+VLLM_FILTERS = 2  # It also scales and filters that copy, for its log-probabilities or masks.
 VLLM_SAMPLES = 4  # Its own sampler draws the tokens.
 VLLM_SCORES = 8  # Its code gives the log-probabilities.
 WE_FILTER = 16
@@ -147,9 +147,12 @@ class Slots:
         we_score &= ~(needs.chosen_logprobs | needs.other_edits | stock)
         # Under batch invariance, a token's value has the bits that vLLM gives it within a prompt.
         we_score &= mode.endswith("logprobs") and not state.is_batch_invariant
+        we_score &= not state.returns_masks
         vllm_scores = ((top >= 0) | needs.chosen_logprobs) & ~we_score
         vllm_filters = vllm_scores & (needs.any_processing | state.is_batch_invariant)
         vllm_filters &= mode.startswith("processed")
+        # A token has to lie in its mask, so it is drawn from the very rows that vLLM lists.
+        vllm_filters |= state.returns_masks
 
         routes = (needs.biases | needs.penalties) * WE_EDIT
         routes[needs.other_edits] = VLLM_EDITS

@@ -13,7 +13,7 @@ from ..core.drafts import Teacher
 from .faults import Faults
 from .logprobs import Logprobs
 from .part import Part, is_worth_splitting, parts_of
-from .port import Batch, DraftRows, Output, SamplerOutput, Samplers, Stock
+from .port import Batch, DraftRows, Masks, Output, SamplerOutput, Samplers, Stock
 from .slots import (
     COPIED,
     NEEDS_Q,
@@ -52,6 +52,7 @@ class Step:
         self._tokens = batch.logits.new_empty(batch.size, batch.columns, dtype=torch.int64)
         self._counts = batch.logits.new_empty(batch.size, dtype=torch.int32)
         self._rejected = torch.empty_like(self._counts)
+        self._masks: list[Masks] = []
         self._logprobs = None
         if used & (WE_SCORE | VLLM_SCORES):
             self._logprobs = Logprobs(samplers, slots, batch, used & VLLM_SCORES > 0)
@@ -90,8 +91,11 @@ class Step:
         for part in self._parts(routes & VLLM_FILTERS > 0, torch.float32):
             part.logits = calls.scale_and_filter(calls.edit(part.logits, part.rows), part.rows)
             self._verify(slots.for_filtered_rows | self._q_for(bits_of(routes)), part=part)
-            assert self._logprobs is not None
-            self._logprobs.add(part)
+            if self._logprobs is not None:
+                self._logprobs.add(part)
+            if self._samplers.state.returns_masks:
+                counts = self._counts[part.requests]
+                self._masks.append(calls.masks(part.logits, part.rows, counts, self._batch))
             del part
         if (for_stock := routes & VLLM_SAMPLES > 0).any():
             self._serve_with_stock(for_stock, stock)
@@ -108,7 +112,7 @@ class Step:
     def output(self) -> SamplerOutput:
         scores = self._logprobs.result() if self._logprobs else None
         own = Output(self._tokens, scores, self._counts, self._rejected)
-        return self._samplers.calls.output(self._batch, own)
+        return self._samplers.calls.output(self._batch, own, self._masks)
 
     def _parts(self, chosen: np.ndarray, dtype: torch.dtype) -> Iterator[Part]:
         """Copy the chosen requests, in pieces no larger than vLLM allows its own copy to be."""

@@ -58,6 +58,12 @@ def add_attributes(alter, owner, make):
     alter(owner, "__init__", init)
 
 
+def test_only_a_tested_release_may_return_masks(monkeypatch, messages):
+    monkeypatch.setattr(vllm, "__version__", "0.99.0")
+    worker = make_worker(SIZE, logprobs_mode="processed_logprobs", return_sampling_mask=True)
+    assert not is_active(load(worker)) and "return_sampling_mask in this release" in messages[0]
+
+
 def test_a_tested_release_needs_no_trial(monkeypatch):
     assert VLLM.tested[vllm.__version__] == VLLM.fingerprint()
     monkeypatch.delattr(trial, "compare")

@@ -263,6 +263,38 @@ def test_processed_logprobs_describe_the_rows_that_were_sampled(requests, sample
         assert torch.equal(ranks, (wanted >= wanted.gather(1, ids[:, :1])).sum(1))
 
 
+@settings(max_examples=8)
+@given(
+    requests=batches([SAMPLED[1], SAMPLED[3]], [EDITS[:3], LOGPROBS[:2]]),
+    sampled=st.booleans(),
+    most_rows=st.sampled_from([8, 1000]),
+)
+def test_each_token_comes_with_the_mask_that_it_was_drawn_from(requests, sampled, most_rows):
+    worker = attached(
+        logprobs_mode="processed_logprobs", return_sampling_mask=True, sampled=sampled
+    )
+    worker.model_runner.sampler.specdec_jit.samplers.calls.most_copied_rows = most_rows
+    step = Step(worker, requests)
+    output, rows = step.run(), step.edited_by_vllm()
+    assert texts(output) == by_the_library(step, rows, "token", temperature=1.0, top_k=0, top_p=1.0)
+    masks, stock = output.sampling_mask_tensors, step.run(stock=True).sampling_mask_tensors
+    assert masks[3:] == stock[3:] and masks.token_ids.shape == stock.token_ids.shape
+    lists, scores = (
+        masks.tolists(output.num_sampled.cpu().numpy()),
+        reported_logprobs(output, requests),
+    )
+    for n, text in enumerate(texts(output)):
+        own = lists.slice_request(n, len(text)) if text else None
+        for depth, token in enumerate(text):
+            listed = own.to_nested_list()[depth]
+            assert listed == rows[n, depth].isfinite().nonzero().flatten().tolist()
+            assert token in listed
+            if n in scores:
+                torch.testing.assert_close(
+                    scores[n][1][depth, 0], rows[n, depth].log_softmax(-1)[token].cpu()
+                )
+
+
 def test_with_fixed_drafts_a_seeded_text_does_not_depend_on_speculation():
     worker, own = attached(), [SAMPLED[n % 4] | {"seed": n} for n in range(12)]
     step = Step(worker, [Request(each) for each in own])

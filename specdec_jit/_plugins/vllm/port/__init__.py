@@ -4,7 +4,7 @@ The front end imports this too, so vLLM's worker code is imported only when a cl
 That also checks all that the class will use later, and raises if this vLLM lacks any of it.
 """
 
-from .batch import Batch, DraftRows, Output, Rows, SamplerOutput, Scores, Stock
+from .batch import Batch, DraftRows, Masks, Output, Rows, SamplerOutput, Scores, Stock
 from .calls import Calls
 from .heads import DraftProcessors
 from .made_up import made_up_runner
@@ -21,8 +21,8 @@ from .worker import (
 )
 
 __all__ = [
-    "VLLM", "Batch", "Calls", "DraftProcessors", "DraftRequest", "DraftRows", "Needs", "Output",
-    "Rows", "SamplerOutput", "Samplers", "Scores", "Speculator", "State", "Stock", "Worker",
-    "after_each_worker_starts", "check_names", "copy_variables_to_ray_workers", "is_allowed",
-    "made_up_runner",
+    "VLLM", "Batch", "Calls", "DraftProcessors", "DraftRequest", "DraftRows", "Masks", "Needs",
+    "Output", "Rows", "SamplerOutput", "Samplers", "Scores", "Speculator", "State", "Stock",
+    "Worker", "after_each_worker_starts", "check_names", "copy_variables_to_ray_workers",
+    "is_allowed", "made_up_runner",
 ]  # fmt: skip

@@ -11,6 +11,7 @@ from torch import Tensor
 
 InputBatch = NewType("InputBatch", object)
 SamplerOutput = NewType("SamplerOutput", object)
+Masks = NewType("Masks", object)  # for each emitted token, those that its row has allowed
 Scores = Sequence[Tensor]  # for each row of logits: the listed ids, their values, and a rank
 
 

@@ -1,6 +1,6 @@
 """The functions of vLLM's that the plugin calls. Of each we ask only that our call binds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from ...core import guard
 from ...core.engine import UNSET, Unsupported
 from . import names
-from .batch import Batch, Output, Rows, SamplerOutput, Scores
+from .batch import Batch, Masks, Output, Rows, SamplerOutput, Scores
 from .names import GPU
 
 
@@ -50,6 +50,8 @@ class Calls:
             cu_num_generated_tokens_tensor""",
         )
         self._output = _function(names.OUTPUT, names.KNOWN[names.OUTPUT])
+        if sampler.return_sampling_mask:
+            self._masks = resolve_name(GPU + "sample.output:SamplingMaskTensors")
         self._count_nans = _function(GPU + "metrics.logits:get_num_nans", "logits")
         self._upload = _function("vllm.utils.torch_utils:async_tensor_h2d", "data device out")
         most = _function(GPU + "spec_decode.rejection_sampler:get_max_chunk_logits", "vocab_size")
@@ -91,12 +93,18 @@ class Calls:
         ids, mode = self._sampler.logprob_token_ids_state, self._sampler.logprobs_mode
         return self._score(logits, top, tokens, ids, slots, chosen, mode.endswith("logits"))[:3]
 
+    def masks(self, logits: Tensor, rows: Rows, counts: Tensor, batch: Batch) -> Masks:
+        """Of some of the batch's requests, from their filtered rows and their emitted tokens."""
+        widest = int(self._sampler.sampling_states.top_k.np[batch.slots_np].max())
+        return self._masks.from_logits(logits, rows.cu_rows, counts, widest, batch.columns)
+
     def count_again(self, counts: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return how many tokens each request has emitted, and how many drafts it has lost."""
         prefill_len = self._requests.prefill_len.gpu
         return self._count(counts, batch.lengths, batch.cu_rows, batch.slots, prefill_len)
 
-    def output(self, batch: Batch, own: Output) -> SamplerOutput:
+    def output(self, batch: Batch, own: Output, masks: Sequence[Masks]) -> SamplerOutput:
+        """`masks` are those of all the requests in order, or none."""
         if own.scores is None:
             scores = None
         elif len(batch.logits) == batch.size:
@@ -106,4 +114,7 @@ class Calls:
         else:
             scores = self._scores(*own.scores, batch.cu_rows_np.tolist(), None)
         nans = self._count_nans(batch.logits) if self._counts_nans else None
-        return self._output(own.tokens, scores, nans, own.counts, own.rejected)
+        output = self._output(own.tokens, scores, nans, own.counts, own.rejected)
+        if masks:
+            output.sampling_mask_tensors = self._masks.cat(masks) if masks[1:] else masks[0]
+        return output

@@ -48,6 +48,7 @@ class State:
         self.device: torch.device = requests.device
         self.request_ids: dict[int, str] = requests.index_to_req_id
         self.has_own_draws = hasattr(sampler, "watermarking") or bool(sampler.trace_replay_state)
+        self.returns_masks: bool = sampler.return_sampling_mask
         self.is_batch_invariant = bool(resolve_name("vllm.envs").VLLM_BATCH_INVARIANT)
 
         self.bias_ids: Tensor = biases.logit_bias_token_ids.gpu
