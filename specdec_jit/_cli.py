@@ -127,11 +127,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser, words = _parser(), list(sys.argv[1:] if argv is None else argv)
     end = words.index("--") if words[:1] == ["bench"] and "--" in words else len(words)
     args = parser.parse_args(words[:end], argparse.Namespace(engine_flags=words[end + 1 :]))
-    if args.command == "bench":
-        return bench.run(args)
     if args.command == "build" and not args.engine and (args.dtype or args.vocabulary_size):
         parser.error("--dtype and --vocabulary-size need --for")
     try:
+        if args.command == "bench":
+            return bench.run(args)
         cache = Cache(args.cache_dir or settings.cache_dir())
         if args.command == "check":
             return _check(cache, args)

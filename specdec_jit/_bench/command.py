@@ -35,7 +35,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         results = measure(ENGINES[args.engine], args)
     except EngineError as error:
-        traceback.print_exception(error.__cause__)
+        if not isinstance(error.__cause__, SystemExit):  # That has said why, as for a bad flag.
+            traceback.print_exception(error.__cause__)
         print(f"error: {error}. Its log is above.", file=sys.stderr)
         return 1
     print(report.table(results))
