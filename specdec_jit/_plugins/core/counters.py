@@ -5,12 +5,10 @@ so that the last steps before a pause are not left out.
 """
 
 import collections
-import functools
 import logging
 import os
 import threading
 from collections.abc import Callable
-from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 from .drafts import Teacher
@@ -96,18 +94,21 @@ class _Metrics:
     SECONDS = 1.0
 
     def __init__(self) -> None:
-        def metric(kind: str, name: str, meaning: str, *labels: str, **options: str) -> Any:
-            make = resolve_name(f"prometheus_client:{kind}")
-            return make(f"specdec_jit:{name}", meaning, labels, registry=None, **options)
+        from prometheus_client import Counter, Gauge
 
-        counter = functools.partial(metric, "Counter")
+        def counter(name: str, meaning: str, *labels: str) -> Any:
+            return Counter(f"specdec_jit:{name}", meaning, labels, registry=None)
+
         self._routes = counter("request_steps", "Steps of requests, by who served them.", "route")
         self._flagged = counter("flagged_steps", "Steps of requests with broken inputs.")
         self._reached = counter(
             "steps_accepting", "Steps of requests that accepted at least so many drafts.", "drafts"
         )
-        self._scales = metric(
-            *("Gauge", "draft_temperature_scale", "The tuned scale of each draft.", "position"),
+        self._scales = Gauge(
+            "specdec_jit:draft_temperature_scale",
+            "The tuned temperature of each draft, over the request's own.",
+            ["position"],
+            registry=None,
             multiprocess_mode="mostrecent",
         )
         self._published: collections.Counter[Any] = collections.Counter()
