@@ -30,10 +30,13 @@ def plugin():
 
 
 @pytest.fixture
-def server(plugin):
+def server(plugin, monkeypatch):
     """The configuration of a server with one rank, and a function that changes its options."""
     from sglang.srt.runtime_context import get_context, get_parallel
+    from sglang.srt.speculative.dflash_worker_v2 import _DflashDraftSampler
 
+    # A start-up wraps this method for the whole process, which is undone after each test.
+    monkeypatch.setattr(_DflashDraftSampler, "__call__", _DflashDraftSampler.__call__)
     group = type("Group", (), {"world_size": 1})()
     with (
         get_context().override_server_args(),

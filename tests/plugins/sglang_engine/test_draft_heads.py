@@ -19,7 +19,6 @@ SIZE = 3000
 @pytest.fixture(autouse=True)
 def _any_head_pays(monkeypatch):
     monkeypatch.setattr(heads, "LEAST_BYTES", 0)
-    monkeypatch.setattr(_DflashDraftSampler, "__call__", _DflashDraftSampler.__call__)
 
 
 def model(softcap=None, scale=None):

@@ -180,7 +180,6 @@ def serve(plugin, server, hopper, monkeypatch):
     monkeypatch.setattr(
         eagle_worker_v2, "forward_context", lambda *_, **__: contextlib.nullcontext()
     )
-    monkeypatch.setattr(_DflashDraftSampler, "__call__", _DflashDraftSampler.__call__)
     monkeypatch.setattr(plugin, "drafter", None)
     monkeypatch.setattr(hooks.SGLANG, "is_tested", lambda: True)
     monkeypatch.setattr(hooks.trial, "compare", lambda *_: None)
