@@ -10,11 +10,23 @@ from ..._launch.supplier import warm_up
 from ..._ops.drafter_heads import Heads
 from ..._ops.history import TokenHistory
 from ..._types.history import history_fields
+from ..._types.logprobs import Logprobs
 from ..._types.probs import SparseProbs
 from ..core.counters import ENGINE, MIXED, PLUGIN, Counters
 from . import edits
 from .drafts import Drafter, is_captured
-from .port import Call, Committed, Release, Server, Stages, share_with_other_ranks
+from .logprobs import can_be_scored, scores_of
+from .port import (
+    Call,
+    Committed,
+    Release,
+    Scores,
+    Scoring,
+    Server,
+    Stages,
+    Wanted,
+    share_with_other_ranks,
+)
 from .step import Faults, block_outputs, tree_outputs, verify
 
 Stock = Callable[..., Any]
@@ -31,7 +43,10 @@ class Plugin:
         self.faults: Faults | None = None
         self.heads: Heads | None = None
         self.drafter: Drafter | None = None
+        self.scoring: Scoring | None = None
         self.counters = Counters()
+        self._wanted: Wanted | None = None  # this step's log-probabilities, if we can give them
+        self._scores: Scores | None = None
         self._postponed: Stages | None = None
         self._has_served: bool | None = None  # this step, or None if it has reached no hook
         self._is_edited = False  # whether SGLang has edited this step's logits
@@ -68,8 +83,16 @@ class Plugin:
         assert self.faults is not None
         with warm_up():
             for drafting, settings in product(draftings, ({}, {"top_k": 2}, penalised)):
-                seeded = settings | {"seed": 0, "offset": 0}
-                tree_outputs(verify(Call(logits, ids, seeded, drafting, links)), 2, self.faults)
+                call = Call(logits, ids, settings | {"seed": 0, "offset": 0}, drafting, links)
+                tree_outputs(verify(call), 2, self.faults)
+                if self.scoring is not None and can_be_scored(call):
+                    scores_of(verify(call, Logprobs(1)), call)
+
+    def adjust(self, stock: Stock, step: Any, *args: Any, **keywords: Any) -> Any:
+        """A step begins here."""
+        scoring = self.scoring if self.is_active else None
+        self._wanted, self._scores = scoring.wanted_in(step) if scoring else None, None
+        return stock(step, *args, **keywords)
 
     def run_stages(self, stock: Stock, *args: Any, **keywords: Any) -> Any:
         stages = self.release.stages(args, keywords) if self.is_active else None
@@ -83,14 +106,22 @@ class Plugin:
     def accept(self, name: str, stock: Stock, *args: Any, **keywords: Any) -> Any:
         stages, self._postponed = self._postponed, None
         call = self.release.accept(name, args, keywords) if self.is_active else None
-        self._has_served = call is not None
+        self._has_served, self._scores = call is not None, None
         if call is None or self.faults is None:
             if stages is not None:
                 edits.apply_the_rest(stages, self.release.logits_of(name, args, keywords))
             return stock(*args, **keywords)
         if self.drafter is not None:
             call = self.drafter.with_q(call)
-        result = verify(call if stages is None else edits.with_the_rest(stages, call))
+        option = self._logprobs_for(call, name, args, keywords)
+        if stages is not None:
+            # Only our scaled log-probabilities see the edits of our launch.
+            if stages.has_logprobs and not (option and option.of == "scaled"):
+                edits.apply_the_rest(stages, call.logits)
+            self._is_edited, call = stages.has_edited, edits.with_the_rest(stages, call)
+        result = verify(call, option or False)
+        if option:
+            self._scores = scores_of(result, call)
         if not call.depths:
             return block_outputs(result, call.most_tokens, self.faults)[: 2 + call.counts_trimmed]
         self._is_in_graphs = self._is_in_graphs or is_captured(call.logits)
@@ -99,6 +130,14 @@ class Plugin:
             share_with_other_ranks(buffer)
         return outputs
 
+    def _logprobs_for(self, call: Call, *given: Any) -> Logprobs | None:
+        """A graph is replayed for other steps, so its log-probabilities stay with SGLang."""
+        wanted = self._wanted
+        if wanted is None or is_captured(call.logits) or not can_be_scored(call):
+            return None
+        is_the_step = self.release.sampling_info_of(*given) is wanted.sampling_info
+        return wanted.option if is_the_step else None
+
     def commit(self, stock: Stock, step: Any, *args: Any, **keywords: Any) -> Any:
         """Unlike an accept, this is never captured in a graph."""
         if self._postponed is not None:
@@ -106,20 +145,23 @@ class Plugin:
                 "specdec_jit was to apply this step's penalties and grammars, but other code has "
                 "accepted the drafts without them. Unset SPECDEC_JIT_PLUGIN for this model."
             )
+        wanted, scores, self._wanted, self._scores = self._wanted, self._scores, None, None
         if self.is_active and self.faults is not None:
             self.faults.report()
-            self._count(Committed.of(step))
+            self._count(Committed.of(step), scores is not None)
         if self.drafter is not None:
             self.drafter.forget_step()
         if self.heads is not None:
             self.heads.note_step()
+        if wanted is not None and scores is not None:
+            return wanted.commit(scores, stock, step, *args, **keywords)
         return stock(step, *args, **keywords)
 
     def forget_route(self) -> None:
         self._has_served, self._is_edited = None, False
 
-    def _count(self, step: Committed) -> None:
+    def _count(self, step: Committed, is_scored: bool) -> None:
         is_replayed = self._has_served is None and self._is_in_graphs and not step.is_block
-        ours = MIXED if self._is_edited or step.has_logprobs else PLUGIN
+        ours = MIXED if self._is_edited or (step.has_logprobs and not is_scored) else PLUGIN
         self.counters.add(ours if self._has_served or is_replayed else ENGINE, step.requests)
         self.forget_route()

@@ -20,6 +20,7 @@ def register() -> Plugin | None:
     try:
         plugin = Plugin(port.Release())
         port.before_and_after_start(_call_roll, functools.partial(_start, plugin))
+        port.around(port.ADJUST, plugin.adjust)
         port.around(port.STAGES, plugin.run_stages)
         port.around(port.COMMIT, plugin.commit)
         for name in port.ACCEPTS:
@@ -99,6 +100,8 @@ def prepare(plugin: Plugin, server: port.Server) -> None:
     server.check()
     plugin.release.check_options()
     if server.verifies():
+        is_tested = SGLANG.is_tested()
+        plugin.scoring = port.Scoring() if is_tested else None
         plugin.warm_up(server)
-        if not SGLANG.is_tested():
+        if not is_tested:
             trial.compare(plugin, server)

@@ -6,6 +6,7 @@ import torch
 
 from ..._launch.export import Export, Fields
 from ..._ops.verify import VERIFY, run_verification, tree_fields
+from ..._types.logprobs import Logprobs
 from ..._types.result import VerifyResult
 from ..._types.sampling import CONVENTIONS
 from ..core.faults import FaultLog
@@ -39,7 +40,7 @@ class Faults:
         self._mirror.refresh()
 
 
-def verify(call: Call) -> VerifyResult:
+def verify(call: Call, logprobs: bool | Logprobs = False) -> VerifyResult:
     candidates, fields = call.candidates, call.settings | SGLANGS
     if call.links is None:
         fields["draft_tokens"] = candidates[:, 1:]
@@ -49,7 +50,7 @@ def verify(call: Call) -> VerifyResult:
         _PARENTS.launch(links | {"parents": parents}, writes_ours=True)
         fields |= tree_fields(candidates, parents)
     logits = call.logits.view(*candidates.shape, -1)
-    return run_verification(VERIFY, logits, fields, **call.drafting)
+    return run_verification(VERIFY, logits, fields, logprobs=logprobs, **call.drafting)
 
 
 def tree_outputs(

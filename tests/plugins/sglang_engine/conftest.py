@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from specdec_jit._bench.made_up import LOOPBACK
+from specdec_jit._plugins.sglang.port import Scoring
 from specdec_jit._plugins.sglang.step import Faults
 
 os.environ.update(LOOPBACK, SPECDEC_JIT_PLUGIN="1")
@@ -45,6 +46,7 @@ def server(plugin, monkeypatch):
         torch.compiler.set_stance("force_eager"),
     ):
         plugin.is_active, plugin.faults = True, Faults(torch.get_default_device())
+        plugin.scoring = Scoring()
         yield lambda **options: get_context().override("test", **options)
 
 

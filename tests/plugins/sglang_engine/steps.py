@@ -1,6 +1,7 @@
 """A step of SGLang's own sampling pipeline and accept functions, on given logits and drafts."""
 
 from types import SimpleNamespace as Fields
+from unittest import mock
 
 import msgspec
 import numpy as np
@@ -11,7 +12,7 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.sampling import logit_bias, penalties, sampling_pipeline
 from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo, SamplingFacts
 from sglang.srt.sampling.sampling_params import TOP_K_ALL
-from sglang.srt.sampling.verify_accept import TreeAccept
+from sglang.srt.sampling.verify_accept import BlockAccept, TreeAccept
 from sglang.srt.sampling.verify_rows import VerifyRows
 from sglang.srt.speculative import dflash_utils, dflash_worker_v2, eagle_utils
 from sglang.srt.speculative.dspark_components import dspark_draft, dspark_verify
@@ -85,9 +86,10 @@ class Step:
         self.bounds = Fields(max_top_k=None, uniform_top_k_value=None)
         batch, nodes, size = logits.shape
         self.logits = logits.flatten(0, 1).clone()
+        self.output = LogitsProcessorOutput(next_token_logits=self.logits)
         self.info = sampling_info(settings, size, seeds, mask is not None)
         self.batch = Fields(
-            reqs=[Fields(sampling_params=None)] * batch,
+            reqs=[Fields(sampling_params=Fields(**DEFAULTS | own)) for own in settings],
             device=logits.device,
             forward_mode=ForwardMode.TARGET_VERIFY,
             seq_lens=torch.full((batch,), 9),
@@ -113,17 +115,27 @@ class Step:
         rows = rows if kind in TREES else VerifyRows.block(tokens)
         self.step = sampling_pipeline.VerifyStep(batch=self.batch, rows=rows, watermark=None)
 
+    def ask_for_logprobs(self, tops=None, chosen_ids=None):
+        self.batch.return_logprob = True
+        self.batch.top_logprobs_nums = tops or [0] * len(self.tokens)
+        self.batch.token_ids_logprobs = [chosen_ids] + [None] * (len(self.tokens) - 1)
+        for request in self.batch.reqs:
+            request.return_logprob = True
+        return self
+
     def run_stages(self):
-        if self.info.facts.edits_logits:
-            mask = None if self.mask is None else GrammarMask(Grammar, self.mask.flatten(0, 1))
-            self.step._run_stages(self.logits, grammar_mask=mask, uncommitted_output_ids=None)
+        mask = None if self.mask is None else GrammarMask(Grammar, self.mask.flatten(0, 1))
+        with mock.patch.object(sampling_pipeline, "build_verify_grammar_mask", lambda **_: mask):
+            self.step.adjust(self.output, host_tree=mask, barrier=None)
+
+    def commit(self):
+        return self.step.commit(self.accept, logits_output=self.output)
 
     def run(self, **more):
         """Return the emitted tokens as [B, N], padded with -1."""
         self.run_stages()
         if self.kind in TREES:
-            output = LogitsProcessorOutput(next_token_logits=self.logits)
-            arguments = self.drafts, self.batch, output, self.logits, self.info
+            arguments = self.drafts, self.batch, self.output, self.logits, self.info
             tokens, lengths, rows = eagle_utils.eagle_sample(*arguments, watermark=False)
             self.accept = TreeAccept(tokens=tokens, accept_lens=lengths, accept_index=rows)
             assert torch.equal(rows >= 0, self.accept.accept_mask())
@@ -132,6 +144,7 @@ class Step:
             accepted, bonus, *self.trimmed = self.accept_block(**more)
             assert (accepted.dtype, bonus.dtype) == (torch.int32, torch.int64)
             tokens, lengths = dflash_utils.block_accept_tokens(self.tokens, accepted, bonus)
+            self.accept = BlockAccept(tokens, lengths, accepted, bonus, lengths + 9)
         return tokens.where(torch.arange(tokens.shape[1]) < lengths[:, None], -1).long()
 
     def accept_block(self, is_block=False, cutoff=None):

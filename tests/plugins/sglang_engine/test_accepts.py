@@ -101,7 +101,7 @@ def test_edits_in_the_launch_equal_those_of_sglangs_stages(kind, with_bias, plug
     mask = pack(torch.rand(60, 5, 3000) < 0.8)
     make, logits, *_ = made(kind, server, random_requests(60, with_bias), mask=mask)
     steps, texts = [make(), make()], []
-    steps[1].batch.return_logprob = True  # which needs the edited logits
+    steps[1].ask_for_logprobs(chosen_ids=[3])  # which need the edited logits
     for step in steps:
         torch.manual_seed(1)
         texts.append(step.run())

@@ -14,24 +14,27 @@ from specdec_jit._plugins.sglang.port import names
 
 
 def committed(plugin, step):
-    plugin.commit(mock.Mock(), step.step)
+    plugin.commit(mock.Mock(), step.step, None, logits_output=step.output)
     return {route: steps for route, steps in plugin.counters.totals().routes.items() if steps}
 
 
 @pytest.mark.parametrize(
-    ("route", "settings", "has_logprobs"),
+    ("route", "settings", "logprobs"),
     [
-        ("plugin", {"top_k": 1}, False),
-        ("plugin", {"presence_penalty": 1.0}, False),
-        ("mixed", {"logit_bias": {3: 1.0}}, False),
-        ("mixed", {}, True),
-        ("mixed", {"presence_penalty": 1.0}, True),
+        ("plugin", {"top_k": 1}, None),
+        ("plugin", {"presence_penalty": 1.0}, None),
+        ("plugin", {"presence_penalty": 1.0}, {"tops": [0, 2, 5]}),
+        ("mixed", {"logit_bias": {3: 1.0}}, None),
+        ("mixed", {"logit_bias": {3: 1.0}}, {}),
+        ("mixed", {}, {"chosen_ids": [3]}),
+        ("mixed", {"presence_penalty": 1.0}, {"chosen_ids": [3]}),
     ],
 )
-def test_a_batch_is_counted_by_route(route, settings, has_logprobs, plugin, server, hopper):
+def test_a_batch_is_counted_by_route(route, settings, logprobs, plugin, server, hopper):
     start(hopper)
     step = made("chain", server, [settings] * 3)[0]()
-    step.batch.return_logprob = has_logprobs
+    if logprobs is not None:
+        step.ask_for_logprobs(**logprobs)
     step.run()
     assert committed(plugin, step) == {route: 3}
     (step := made("chain", server, [{}])[0]()).run()

@@ -105,6 +105,7 @@ def test_no_kernel_is_loaded_after_start_up(
     monkeypatch.delattr(loader.Loader, "load_if_cached")
     monkeypatch.delattr(loader.Loader, "load")
     assert all(step().run()[0, 0] >= 0 for step in steps)
+    assert all(step().ask_for_logprobs().run()[0, 0] >= 0 for step in steps)
 
 
 def test_where_it_is_required_start_up_fails_with_the_reason(plugin, server, hopper, monkeypatch):

@@ -7,12 +7,14 @@ from .calls import Call, Committed, Release
 from .drafting import Admitted, DraftRequest, Pool
 from .heads import DraftProcessors
 from .made_up import MadeUp, made_up_scheduler
-from .names import ACCEPTS, COMMIT, SGLANG, STAGES
+from .names import ACCEPTS, ADJUST, COMMIT, SGLANG, STAGES
+from .scores import Scores, Scoring, Wanted
 from .server import Server, around, before_and_after_start, is_allowed, share_with_other_ranks
 from .stages import PenaltyTables, Stages
 
 __all__ = [
-    "ACCEPTS", "COMMIT", "SGLANG", "STAGES", "Admitted", "Call", "Committed", "DraftProcessors",
-    "DraftRequest", "MadeUp", "PenaltyTables", "Pool", "Release", "Server", "Stages", "around",
-    "before_and_after_start", "is_allowed", "made_up_scheduler", "share_with_other_ranks",
+    "ACCEPTS", "ADJUST", "COMMIT", "SGLANG", "STAGES", "Admitted", "Call", "Committed",
+    "DraftProcessors", "DraftRequest", "MadeUp", "PenaltyTables", "Pool", "Release", "Scores",
+    "Scoring", "Server", "Stages", "Wanted", "around", "before_and_after_start", "is_allowed",
+    "made_up_scheduler", "share_with_other_ranks",
 ]  # fmt: skip

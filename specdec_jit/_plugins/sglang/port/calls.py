@@ -71,7 +71,7 @@ class Release:
             guard.expect_names(resolve_name(name), fields)
         for name, parameters in names.CALLED.items():
             guard.expect_positions(resolve_name(name), parameters)
-        resolve_name(names.COMMIT)
+        resolve_name(names.ADJUST), resolve_name(names.COMMIT)
         self._calls = {
             name: guard.Parameters(SGLANG.log, resolve_name(name), *KNOWN[name])
             for name in (names.STAGES, *names.ACCEPTS)
@@ -107,8 +107,8 @@ class Release:
             and not self._context.get_exec().kernel.enable_nvidia_megakernel
         )
         has_later_stage = info.facts.custom_logit_processor or info.facts.sanitize
-        is_read = batch.return_logprob or step.watermark is not None
-        if has_later_stage or is_read or not (reaches_a_hook and self._serves(info, batch)):
+        is_watermarked = step.watermark is not None
+        if has_later_stage or is_watermarked or not (reaches_a_hook and self._serves(info, batch)):
             return None
         if self._fields[names.PENALTY_ROWS].are_set_in(info.penalties):
             return None
@@ -124,6 +124,9 @@ class Release:
     def logits_of(self, name: str, args: tuple[Any, ...], keywords: Given) -> Tensor:
         given = self._calls[name].bind(args, keywords)
         return given["target_logits" if name == names.DSPARK else "next_token_logits"]
+
+    def sampling_info_of(self, name: str, args: tuple[Any, ...], keywords: Given) -> object:
+        return self._calls[name].bind(args, keywords)["sampling_info"]
 
     def _is_exact(self) -> bool:
         """Lower thresholds ask for a lossy rule. A running server can change them."""

@@ -6,12 +6,14 @@ SPECULATIVE, SAMPLING = "sglang.srt.speculative.", "sglang.srt.sampling."
 
 SGLANG = Engine(
     "SGLang",
-    tested={"1.0.1": "0b62cb81b4757ce4"},
+    tested={"1.0.1": "1551c8a68b49bae7"},
     modules=[
         *(SAMPLING + name for name in ("sampling_pipeline", "sampling_params_pool", "penalties")),
         *(SPECULATIVE + name for name in ("eagle_utils", "dflash_utils", "dflash_worker_v2")),
         SPECULATIVE + "eagle_worker_v2",
         SPECULATIVE + "dspark_components.dspark_verify",
+        SAMPLING + "verify_accept",
+        "sglang.srt.layers.logprob_processor",
         "sglang.srt.layers.sampling_renorm",
         "sglang.kernels.ops.speculative.verify_sampling",
         "sglang.kernels.ops.speculative.dspark.dspark_accept",
@@ -19,6 +21,7 @@ SGLANG = Engine(
 )
 
 START = "sglang.srt.managers.scheduler:Scheduler.maybe_init_draft_worker"
+ADJUST = SAMPLING + "sampling_pipeline:VerifyStep.adjust"
 STAGES = SAMPLING + "sampling_pipeline:VerifyStep._run_stages"
 COMMIT = SAMPLING + "sampling_pipeline:VerifyStep.commit"
 EAGLE = SPECULATIVE + "eagle_utils:_tree_accept"

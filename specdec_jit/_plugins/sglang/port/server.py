@@ -108,7 +108,8 @@ class Server:
 
     def check(self) -> None:
         applied = resolve_name(_HOOKS + "HookRegistry")._patched
-        hooked = (name.replace(":", ".") for name in (names.STAGES, names.COMMIT, *names.ACCEPTS))
+        wanted = names.ADJUST, names.STAGES, names.COMMIT, *names.ACCEPTS
+        hooked = (name.replace(":", ".") for name in wanted)
         if missing := [name for name in hooked if name not in applied]:
             raise Unsupported(f"SGLang did not apply its hook to {', '.join(missing)}")
         is_cuda = self.device == "cuda" and not torch.version.hip

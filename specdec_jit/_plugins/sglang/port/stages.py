@@ -24,6 +24,7 @@ class Stages:
         self._penalties, self._bias, self._mask = info.penalties, info.logit_bias, grammar_mask
         self.logits, self.result = logits, (logits, info)
         self.nodes: int = step.rows.width
+        self.has_logprobs: bool = step.batch.return_logprob
         self.has_edited = False
 
     def has_biases(self) -> bool:
