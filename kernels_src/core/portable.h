@@ -122,6 +122,16 @@ SPECDEC_INLINE int bit_length(uint32_t value) {
 #endif
 }
 
+// Starts the line with this address of global memory on its way into a GPU's first cache.
+SPECDEC_INLINE void prefetch_line([[maybe_unused]] const void* address) {
+#ifdef __CUDACC__
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(address)));
+#endif
+}
+
+// How many it takes to number `count` things, which is a power of two.
+SPECDEC_ANYWHERE constexpr int bits_of(int count) { return count > 1 ? 1 + bits_of(count / 2) : 0; }
+
 struct Product {
   uint32_t low, high;
 };

@@ -64,6 +64,13 @@ struct Ids {
     return at(request, column).load().integer();
   }
 
+  // For a long row 0, which is about to be read a few entries at a time.
+  template <class Lanes>
+  SPECDEC_INLINE void prefetch(int count) const {
+    constexpr int kLine = 16;  // entries
+    Lanes::each(count / kLine, [&](int i) { prefetch_line(at(0, i * kLine).address); });
+  }
+
   SPECDEC_INLINE void set(int64_t request, int64_t column, int64_t value) const {
     char* cell = const_cast<char*>(at(request, column).address);
     if (wide) *reinterpret_cast<int64_t*>(cell) = value;

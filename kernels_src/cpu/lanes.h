@@ -32,11 +32,12 @@ struct OneLane {
     });
   }
 
-  template <class Value>
-  static int largest(int count, Value value) {
-    int most = 0;
-    each(count, [&](int i) { most = std::max<int>(most, value(i)); });
-    return most;
+  template <int, class Load, class Key, class Put>
+  static void link(int first, int count, Load load, Key key, uint16_t* heads, Put put) {
+    for (int i = count - 1; i >= 0; --i) {
+      if (const int own = key(load(i)); own >= 0)
+        put(first + i, std::exchange(heads[own], first + i));
+    }
   }
 
   template <class Value>

@@ -35,6 +35,7 @@ class Passes {
     for (int stripe = 0; stripe < stripe_count(pass.p.row.size); ++stripe) {
       if (is_cut_off(pass, stripe)) continue;
       each_tile(stripe, pass.p.row.size, [&](Tile& tile) {
+        if (!pass.range.may_hold_some(tile.first / kTileSize)) return;
         load(pass.p, {}, tile);
         each_from(cutoff, tile, pass.p.row.size, [&](int token, float logit) {
           const uint32_t depth = pass.range.depth(pass.range.key_of(keys, token, logit, cutoff));
@@ -166,7 +167,7 @@ class Passes {
   }
 
   bool is_cut_off(const Pass& pass, int stripe) const {
-    return pass.has_stripe_stats && stripes_[stripe].max < pass.cutoff.logit;
+    return pass.has_stripe_stats && !pass.cutoff.may_keep_some(stripe, stripes_[stripe].max);
   }
 
   Edits edits_{};

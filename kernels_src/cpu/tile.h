@@ -72,6 +72,16 @@ struct Hidden {
   }
 };
 
+// Where `Edits` works on a tile.
+struct Room {
+  float* logits;
+  uint8_t* counts;
+
+  float& operator[](int place) const { return logits[place]; }
+  uint8_t& count(int place) const { return counts[place]; }
+  void clear_counts() const { std::fill_n(counts, kTileSize, 0); }
+};
+
 // Fills the tile with logits.
 static void load(const ScaledRow& scaled, const Hidden& hidden, Tile& tile) {
   const Row& row = scaled.row;
@@ -87,7 +97,8 @@ static void load(const ScaledRow& scaled, const Hidden& hidden, Tile& tile) {
     std::fill(tile.values + tile.count, tile.values + kTileSize, -INFINITY);
     const History& history = scaled.edits->history();
     const int index = tile.first / kTileSize;
-    scaled.edits->apply<OneLane>(scaled.node, index, tile.values, [&](auto action) {
+    uint8_t counts[kTileSize];
+    scaled.edits->apply<OneLane>(scaled.node, index, Room{tile.values, counts}, [&](auto action) {
       OneLane::each(history.length(index), [&](int i) { action(history.tiles[index].list[i]); });
     });
   }

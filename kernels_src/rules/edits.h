@@ -8,7 +8,7 @@
 #include "core/history.h"
 #include "core/views.h"
 #include "rules/settings.h"
-#include "rules/tree.h"
+#include "rules/token_index.h"
 
 namespace specdec {
 
@@ -23,6 +23,11 @@ struct EditTables {
   History history;
   TokenLists biased, stops;
   Ids biases;  // real numbers, laid out like `biased`
+
+  // The working memory of a request's `Edits`.
+  SPECDEC_ANYWHERE size_t index_bytes(int nodes) const {
+    return TokenIndex::bytes(nodes + biased.count + stops.count);
+  }
 };
 
 // One request's three penalties. They are applied to every entry of its history, so this has no
@@ -48,20 +53,65 @@ struct alignas(16) Penalties {
   }
 };
 
+// The working memory in which a tile is edited.
+struct alignas(16) EditRoom {
+  float logits[kTileSize];
+  uint8_t counts[kTileSize];
+};
+
+// A request's nodes, as its edits see them.
+struct Drafts {
+  const Node* nodes;
+  int count;  // with the root
+  bool is_chain;
+
+  SPECDEC_INLINE int parent_of(int node) const { return is_chain ? node - 1 : nodes[node].parent; }
+
+  // The tokens of all but the root.
+  SPECDEC_INLINE Ids from_the_last() const {
+    return {reinterpret_cast<const char*>(&nodes[count - 1].token), 0, -int64_t(sizeof(Node))};
+  }
+
+  // The deepest of `node` and its ancestors that does not come after `limit`.
+  SPECDEC_INLINE int climb(int node, int limit) const {
+    if (is_chain) return lesser(node, limit);
+    SPECDEC_NO_UNROLL
+    while (node > limit) node = nodes[node].parent;
+    return node;
+  }
+
+  SPECDEC_INLINE bool is_shallower(int node, int depth) const {
+    if (is_chain) return node < depth;
+    SPECDEC_NO_UNROLL
+    for (; node > 0 && depth > 0; node = nodes[node].parent) --depth;
+    return depth > 0;
+  }
+
+  SPECDEC_INLINE int count_on_path(int node, int token) const {
+    int count = 0;
+    SPECDEC_NO_UNROLL
+    for (; node > 0; node = parent_of(node)) count += nodes[node].token == token;
+    return count;
+  }
+};
+
 // The edits of one request. A node's row also counts the drafts on the path to that node.
+//
+// One index holds all tokens that are edited apart from the history: the drafts from the last to
+// the first, then the biased tokens, and then the stop tokens.
 class Edits {
  public:
   Edits() = default;
 
-  // `size` is the vocabulary's. A bad entry in the slot's tables makes `values` invalid, and the
-  // other entries still apply. The caller loads `is_spoiled`, so that on a GPU that load overlaps
-  // with those of the values.
+  // `size` is the vocabulary's, and `memory` has the `index_bytes` of the tables. A bad entry in
+  // the slot's tables makes `values` invalid, and the other entries still apply. The caller loads
+  // `is_spoiled`, so that on a GPU that load overlaps with those of the values.
   template <class Lanes>
   SPECDEC_INLINE static Edits read(const EditTables& tables, int64_t slot, Convention convention,
-                                   int size, const Node* nodes, bool is_chain, bool is_spoiled,
-                                   SettingValues& values) {
+                                   int size, const Drafts& drafts, bool is_spoiled,
+                                   SettingValues& values, void* memory) {
     Edits e{};
-    e.nodes_ = nodes, e.is_chain_ = is_chain, e.convention_ = convention;
+    e.drafts_ = drafts, e.convention_ = convention;
     const float repetition = values.real[kRepetitionPenalty],
                 presence = values.real[kPresencePenalty],
                 frequency = values.real[kFrequencyPenalty];
@@ -71,16 +121,17 @@ class Edits {
     const bool is_penalised = (repetition != 1.f) | (presence != 0.f) | (frequency != 0.f);
     if (is_penalised) e.history_ = tables.history.of_slot(slot);
     values.are_valid &= !(is_penalised & is_spoiled);
-    e.stops_ = {tables.stops.ids.of_row(slot), e.min_tokens_ > 0 ? tables.stops.count : 0};
-    e.biased_.ids = tables.biased.ids.of_row(slot), e.biases_ = tables.biases.of_row(slot);
-    const int end = Lanes::largest(tables.biased.count, [&](int i) {
-      const int64_t token = e.biased_.ids.get(0, i);
-      const bool is_valid = (uint64_t(token) < uint64_t(size)) & (e.bias(i) == e.bias(i));
-      return token == -1 ? 0 : is_valid ? i + 1 : INT32_MAX;
-    });
-    values.are_valid &= end != INT32_MAX;
-    e.biased_.count = lesser(end, tables.biased.count);
-    e.has_lists_ = e.biased_.count || e.stops_.count;
+
+    const int stop_count = e.min_tokens_ > 0 ? tables.stops.count : 0;
+    const int draft_count = e.history_.tiles ? drafts.count - 1 : 0;
+    e.biases_ = tables.biases.of_row(slot);
+    e.first_bias_ = 1 + draft_count, e.first_stop_ = e.first_bias_ + tables.biased.count;
+    if (!Lanes::any(e.history_.tiles || tables.biased.count + stop_count > 0)) return e;
+
+    e.index_ = TokenIndex::empty<Lanes>(e.first_stop_ + stop_count - 1, memory);
+    const TokenLists biased{tables.biased.ids.of_row(slot), tables.biased.count};
+    values.are_valid &=
+        e.fill_index<Lanes>(biased, {tables.stops.ids.of_row(slot), stop_count}, size);
     e.any_ = e.history_.tiles || e.has_lists_;
     return e;
   }
@@ -90,133 +141,134 @@ class Edits {
 
   // Edits one token's logit. `seen` is its entry in the history.
   SPECDEC_INLINE float apply(int node, int token, Seen seen, float logit) const {
-    const auto penalise = [&] { logit = penalised(logit, seen, on_path(node, token).count); };
     if (token < 0) return logit;
+    const auto penalise = [&] {
+      logit = penalties_.apply(logit, seen, drafts_.count_on_path(node, token), convention_);
+    };
     if (!SPECDEC_RARELY(has_lists_)) return penalise(), logit;
-    in_order([&] { each_place_of(token, biased_, [&](int i) { add_bias(i, logit); }); }, penalise);
-    if (is_too_short(node)) each_place_of(token, stops_, [&](int) { logit = -INFINITY; });
+    around_penalties(penalise, [&](bool is_after) {
+      index_.each_of(token, [&](int number) {
+        if (number >= first_bias_) apply_listed(node, number, is_after, logit);
+      });
+    });
     return logit;
   }
 
-  // Edits a whole tile, with the same results. `logits[place]` is a reference to a float, and
-  // `each_seen(action)` shares the tile's entries in the history out among the lanes.
-  template <class Lanes, class Logits, class EachSeen>
-  SPECDEC_INLINE void apply(int node, int tile, Logits logits, EachSeen each_seen) const {
-    const Penalties penalties = penalties_;
-    const Convention convention = convention_;
-    bool has_drafts = false;
-    Lanes::each(node, [&](int i) { has_drafts |= place_in(tile, nodes_[i + 1].token) != kNone; });
-    if (!SPECDEC_RARELY(Lanes::any(has_drafts | has_lists_))) {
+  // Edits a whole tile, with the same results. `each_seen(action)` shares the tile's entries in the
+  // history out among the lanes. `room` provides:
+  //   [place]                       a reference to the logit
+  //   count(place), clear_counts()  a reference to a byte of working memory, and zeros for all
+  template <class Lanes, class Room, class EachSeen>
+  SPECDEC_INLINE void apply(int node, int tile, Room room, EachSeen each_seen) const {
+    if (!SPECDEC_RARELY(index_.may_have_some<Lanes>(tile))) {
+      if (!history_.tiles) return;
+      const Penalties penalties = penalties_;
+      const Convention convention = convention_;
       return each_seen([&](Seen seen) {
-        logits[seen.place()] = penalties.apply(logits[seen.place()], seen, 0, convention);
+        room[seen.place()] = penalties.apply(room[seen.place()], seen, 0, convention);
       });
     }
-    const auto each_listed = [&](const TokenLists& list, auto action) {
-      const auto place = [&](int i) { return place_in(tile, list.ids.get(0, i)); };
-      Lanes::each_in_order(list.count, place, action);
+    // The drafts on the path are counted first. Whoever penalises a token then takes its count.
+    constexpr int kMostCounted = UINT8_MAX;
+    const auto penalise = [&](int place, Seen seen) {
+      int drafted = room.count(place);
+      if (SPECDEC_RARELY(drafted == kMostCounted))
+        drafted = drafts_.count_on_path(node, tile * kTileSize + place);
+      room[place] = penalties_.apply(room[place], seen, drafted, convention_);
+      room.count(place) = 0;
     };
-    in_order([&] { each_listed(biased_, [&](int i, int place) { add_bias(i, logits[place]); }); },
-             [&] { penalise<Lanes>(node, tile, logits, each_seen); });
-    if (is_too_short(node)) each_listed(stops_, [&](int, int place) { logits[place] = -INFINITY; });
+    if (history_.tiles) room.clear_counts();
+    int ancestor = node;
+    const auto count_draft = [&](int place, int draft) {
+      ancestor = drafts_.climb(draft > ancestor ? node : ancestor, draft);
+      if (ancestor == draft) room.count(place) = lesser(room.count(place) + 1, kMostCounted);
+    };
+    const auto edit_entries = [&](bool is_after) {
+      index_.each_in<Lanes>(tile, [&](int number, int place) {
+        if (number >= first_bias_) return apply_listed(node, number, is_after, room[place]);
+        if (!is_after) return count_draft(place, node_of(number));
+        if (room.count(place)) penalise(place, {0});
+      });
+    };
+    around_penalties([&] { each_seen([&](Seen seen) { penalise(seen.place(), seen); }); },
+                     edit_entries);
   }
 
  private:
-  // The nodes of a path that hold one token.
-  struct Holders {
-    int count, deepest;
-  };
+  static_assert(kMaxNodes + kMaxBiases + kMaxStopTokens <= TokenIndex::kMostEntries);
 
-  template <class Bias, class Penalise>
-  SPECDEC_INLINE void in_order(Bias add_biases, Penalise penalise) const {
+  // Returns whether all biases are valid. One loop serves the three lists, so that a kernel holds
+  // its code once.
+  template <class Lanes>
+  SPECDEC_INLINE bool fill_index(const TokenLists& biased, const TokenLists& stops, int size) {
+    struct Stored {
+      Number id, bias;
+    };
+    enum { kDrafts, kBiases, kStops };
+    enum { kHasLists = 1, kIsBad = 2 };  // A lane that has the second also has the first.
+    int found = 0;
+    SPECDEC_NO_UNROLL
+    for (int kind = kStops, end = first_stop_ + stops.count; kind >= kDrafts; --kind) {
+      const Ids ids = kind == kStops    ? stops.ids
+                      : kind == kBiases ? biased.ids
+                                        : drafts_.from_the_last();
+      const Ids biases = kind == kBiases ? biases_ : Ids{};
+      const int first = kind == kStops ? first_stop_ : kind == kBiases ? first_bias_ : 1;
+      const int count = Lanes::most(end - first);
+      end = first;
+      if (count == 0) continue;
+      if (kind != kDrafts) ids.prefetch<Lanes>(count);
+      if (kind == kBiases) biases.prefetch<Lanes>(count);
+      const auto load = [&](int i) { return Stored{ids.at(0, i).load(), biases.at(0, i).load()}; };
+      index_.prepend<Lanes>(first, count, load, [&](const Stored& stored) {
+        const int64_t token = stored.id.integer();
+        const float bias = stored.bias.real();
+        const bool is_bad = (uint64_t(token) >= uint64_t(size)) | (bias != bias);
+        if (kind != kDrafts && token != -1)
+          found |= kHasLists | (kind == kBiases && is_bad) * kIsBad;
+        return token;
+      });
+    }
+    found = Lanes::most(found);
+    has_lists_ = found & kHasLists;
+    return !(found & kIsBad);
+  }
+
+  // A loop, so that a kernel holds the code for the entries once.
+  template <class Penalise, class EditEntries>
+  SPECDEC_INLINE void around_penalties(Penalise penalise, EditEntries edit_entries) const {
     SPECDEC_NO_UNROLL
     for (int turn = 0; turn < 2; ++turn) {
-      if (turn == (convention_ == Convention::kSglang)) {
-        add_biases();
-      } else if (history_.tiles) {
-        penalise();
-      }
+      if (turn == 1 && history_.tiles) penalise();
+      edit_entries(turn == 1);
     }
   }
 
-  SPECDEC_INLINE float penalised(float logit, Seen seen, int drafted) const {
-    return penalties_.apply(logit, seen, drafted, convention_);
-  }
+  SPECDEC_INLINE int node_of(int number) const { return first_bias_ - number; }
 
-  template <class Lanes, class Logits, class EachSeen>
-  SPECDEC_INLINE void penalise(int node, int tile, Logits logits, EachSeen each_seen) const {
-    // If several nodes on the path hold the same token, the deepest applies the edit for all of
-    // them.
-    const auto next_draft = [&](int after) {
-      return Lanes::first(after + 1, node + 1, [&](int n) {
-        const int token = nodes_[n].token;
-        return place_in(tile, token) != kNone && on_path(node, token).deepest == n;
-      });
-    };
-    int draft = next_draft(0);
-    each_seen([&](Seen seen) {
-      const int drafted = draft == kNone ? 0 : on_path(node, tile * kTileSize + seen.place()).count;
-      logits[seen.place()] = penalised(logits[seen.place()], seen, drafted);
-    });
-    for (; draft != kNone; draft = next_draft(draft)) {
-      const int token = nodes_[draft].token, place = place_in(tile, token);
-      bool is_edited = false;
-      each_seen([&](Seen seen) { is_edited |= seen.place() == place; });
-      if (!Lanes::any(is_edited))
-        Lanes::store(logits[place], penalised(logits[place], {0}, on_path(node, token).count));
+  // Applies a bias or the ban of a stop token, if it belongs on this side of the penalties.
+  SPECDEC_INLINE void apply_listed(int node, int number, bool is_after, float& logit) const {
+    if (number >= first_stop_) {
+      if (is_after && drafts_.is_shallower(node, min_tokens_)) logit = -INFINITY;
+    } else if (is_after == (convention_ == Convention::kSglang)) {
+      // A ban outweighs a logit of +inf, and a bias that is a NaN bans its token. A logit that is a
+      // NaN stays one.
+      const float sum = logit + bias(number - first_bias_);
+      logit = (sum == sum) | (logit != logit) ? sum : -INFINITY;
     }
-  }
-
-  SPECDEC_INLINE int parent_of(int node) const {
-    return is_chain_ ? node - 1 : nodes_[node].parent;
-  }
-
-  SPECDEC_INLINE Holders on_path(int node, int token) const {
-    Holders holders{0, kNone};
-    SPECDEC_NO_UNROLL
-    for (; node > 0; node = parent_of(node)) {
-      if (nodes_[node].token == token && holders.count++ == 0) holders.deepest = node;
-    }
-    return holders;
-  }
-
-  // Whether the token that follows this node would end the text too early, if it were a stop token.
-  SPECDEC_INLINE bool is_too_short(int node) const {
-    int missing = min_tokens_;
-    SPECDEC_NO_UNROLL
-    for (; node > 0 && missing > 0; node = parent_of(node)) --missing;
-    return missing > 0;
-  }
-
-  template <class Action>
-  SPECDEC_INLINE static void each_place_of(int token, const TokenLists& list, Action action) {
-    SPECDEC_NO_UNROLL
-    for (int i = 0; i < list.count; ++i) {
-      if (list.ids.get(0, i) == token) action(i);
-    }
-  }
-
-  SPECDEC_INLINE static int place_in(int tile, int64_t token) {
-    const uint64_t place = uint64_t(token) - uint64_t(tile * kTileSize);
-    return place < kTileSize ? int(place) : kNone;
   }
 
   SPECDEC_INLINE float bias(int i) const { return biases_.at(0, i).load().real(); }
 
-  // A ban outweighs a logit of +inf, and a bias that is a NaN bans its token. A logit that is a NaN
-  // stays one.
-  SPECDEC_INLINE void add_bias(int i, float& logit) const {
-    const float sum = logit + bias(i);
-    logit = (sum == sum) | (logit != logit) ? sum : -INFINITY;
-  }
-
   Penalties penalties_;
-  const Node* nodes_;
+  Drafts drafts_;
   History history_;
-  TokenLists biased_, stops_;
+  TokenIndex index_;
+  int first_bias_, first_stop_;  // numbers in the index
   Ids biases_;
   int min_tokens_;
   Convention convention_;
-  bool is_chain_, has_lists_, any_;
+  bool has_lists_, any_;
 };
 
 }  // namespace specdec

@@ -98,9 +98,17 @@ struct KeyRange {
   int16_t shift;
   bool of_ties;
 
+  // A bin's mass then follows from its count.
+  SPECDEC_INLINE bool has_one_logit_a_bin() const { return (shift == 0) | of_ties; }
+
   // For a token whose logit is at least `cutoff`. What does not belong in the range lies above it.
   SPECDEC_INLINE int key_of(const Keys& keys, int token, float logit, float cutoff) const {
     return !of_ties ? keys.of(logit) : logit == cutoff ? -token : 1;
+  }
+
+  SPECDEC_INLINE bool may_hold_some(int tile) const {
+    const int first = tile * kTileSize;
+    return !of_ties | ((first + kTileSize > -top) & (first <= -key_at(span)));
   }
 
   SPECDEC_INLINE uint32_t depth(int key) const { return uint32_t(top) - uint32_t(key); }

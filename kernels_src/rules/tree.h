@@ -1,6 +1,7 @@
 // A request's drafts. A chain is a tree in which every node has one child.
 #pragma once
 
+#include "abi/constants.h"
 #include "rules/mending.h"
 
 namespace specdec {
@@ -18,6 +19,16 @@ struct Cutoff {
 
   SPECDEC_INLINE bool keeps(int token, float own) const {
     return (own > logit) | ((own == logit) & (token <= last_tie));
+  }
+
+  // Of a stripe whose largest logit is `max`.
+  SPECDEC_INLINE bool may_keep_some(int stripe, float max) const {
+    return keeps(stripe * kTileSize, max);
+  }
+
+  // Keeps the tokens that either does.
+  SPECDEC_INLINE Cutoff or_else(Cutoff other) const {
+    return keeps(other.last_tie, other.logit) ? *this : other;
   }
 
   // Keeps only the tokens that both do.
@@ -114,7 +125,9 @@ struct Siblings {
 //   each(count, action)      the action for every index, in any order
 //   each_in_order(count, key, action)
 //                            action(i, key(i)) unless that key is kNone; in order, for equal keys
-//   largest(count, value)    the largest of the int values, or 0
+//   link<bits>(first, count, load, key, heads, put)
+//                            from the last index to 0, unless key(load(i)) is kNone: puts first + i
+//                            into `heads` there, with put(first + i, what it replaces) right after
 //   sum(count, value)        the sum of the int64 values
 //   fastest(count, speed)    the lowest index of the highest speed, or kNone if all are 0
 //   gather(count, load, use) use(i, load(i)) for every index, with several loads in flight

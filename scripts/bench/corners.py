@@ -28,6 +28,11 @@ def _biases(count: int, shape: Shape) -> dict[str, Any]:
     return {"bias_ids": ids, "bias_values": torch.randn(ids.shape, device=h.DEVICE)}
 
 
+def _banned_range(shape: Shape) -> dict[str, Any]:
+    ids = torch.arange(5000, 5000 + 4096, device=h.DEVICE)
+    return {"bias_ids": ids, "bias_values": h.full(len(ids), -100.0)}
+
+
 def _stops(shape: Shape) -> dict[str, Any]:
     return {"stop_tokens": _ids(shape, 1024), "min_tokens": h.full(shape.batch, 9, torch.int32)}
 
@@ -50,8 +55,11 @@ def _masked(rows: torch.Tensor) -> torch.Tensor:
 
 CORNERS: dict[str, tuple[Settings, Rows]] = {
     **{f"{n} biases": (partial(_biases, n), torch.clone) for n in (16, 300, 4096)},
+    "4096 adjacent biases": (_banned_range, torch.clone),
     "1024 stops": (_stops, torch.clone),
     "many ties": (partial(_top_k, 50), torch.round),
+    "flat ties": (partial(_top_k, 50), lambda rows: torch.randn_like(rows).round()),
+    "four values": (partial(_top_k, 50), lambda rows: torch.randint_like(rows, 4)),
     "all tied": (partial(_top_k, 50), torch.zeros_like),
     "top-k 100000": (partial(_top_k, 100_000), torch.clone),
     "long history": (_long_history, torch.clone),
@@ -71,7 +79,10 @@ def case(op: str, corner: str, shape: Shape = SHAPE) -> h.Case:
         sampling = specdec_jit.Sampling(**pipelines.settings(c) | more)
         if op == "propose":
             return specdec_jit.propose(rows[:, 0], 0, sampling=sampling, enable_pdl=True)[0]
-        return specdec_jit.verify_chain(rows, c.tokens, sampling=sampling, enable_pdl=True).tokens
+        options: dict[str, Any] = {"logprobs": specdec_jit.Logprobs(20)} if op == "top 20" else {}
+        return specdec_jit.verify_chain(
+            rows, c.tokens, sampling=sampling, enable_pdl=True, **options
+        ).tokens
 
     runners: dict[str, h.Runner] = {
         "ours": lambda own: call(*own, **settings),
@@ -87,5 +98,5 @@ def _emitted(_: str, results: list[torch.Tensor]) -> tuple[str, float]:
 
 
 def cases() -> h.Cases:
-    for op, corner in product(("verify", "propose"), CORNERS):
+    for op, corner in product(("verify", "propose", "top 20"), CORNERS):
         yield f"corner {op} {corner}", partial(case, op, corner)

@@ -18,7 +18,7 @@ from helpers import (
     mixed_filters,
     schedule,
 )
-from specdec_jit import Sampling, Status, TokenHistory, sample, verify_chain
+from specdec_jit import Sampling, Status, TokenHistory, sample, verify_chain, verify_tree
 
 
 def edited_batch(batch, size, dtype, kind, **amounts):
@@ -47,6 +47,44 @@ def test_long_rows_and_the_longest_lists(device, dtype):
     kind = ("chain", "sampled", "token", True)
     arguments = edited_batch(3, 151936, dtype, kind, length=4000, biases=4096)
     assert outcome(arguments) == outcome(on_a_copy(arguments))
+
+
+@pytest.mark.parametrize("convention", CONVENTIONS)
+def test_lists_that_crowd_into_few_tiles(device, convention):
+    """Ids repeat, and two of the tiles share a stripe. Biases are added in the order given."""
+    arguments = edited_batch(3, 133000, torch.float32, ("chain", "fixed", "token", False))
+    crowded = torch.tensor([[1000], [1024 * 128 + 1000]]) + torch.arange(40)
+    arguments["target_logits"][..., crowded.flatten()] += 30
+    ids = crowded.flatten()[torch.randint(80, (3, 700))]
+    values = torch.tensor([2.0**24, -(2.0**24)]).repeat(3, 350)
+    values[:, 1::2] += torch.randint(2, (3, 350))
+    arguments |= {"bias_ids": ids.repeat_interleave(2, 1)[:, :700], "bias_values": values}
+    arguments |= {"stop_tokens": ids[:, :30].repeat(1, 34), "min_tokens": torch.tensor([0, 2, 9])}
+    arguments |= {"draft_tokens": ids[:, 100 : 100 + arguments["draft_tokens"].shape[1]]}
+    arguments["convention"] = convention
+    assert outcome(arguments) == outcome(on_a_copy(arguments))
+
+
+def test_a_request_without_penalties_leaves_its_history_unread(device):
+    """Its bias lies in one tile, and the history has more entries in each than a warp has lanes."""
+    logits, history = torch.zeros(2, 1, 3072), history_of([[*range(3072)]] * 2, [[-1]] * 2, 3072)
+    logits[..., 2000] = 2
+    edits = {"bias_ids": torch.tensor([[5], [-1]]), "bias_values": torch.tensor([[2.5], [0]])}
+    sampling = Sampling(0, repetition_penalty=torch.tensor([1, 2.0]), history=history, **edits)
+    assert sample(logits[:, 0], sampling=sampling).tolist() == [5, 2000]
+
+
+@pytest.mark.parametrize("as_tree", [False, True])
+def test_a_long_path_counts_each_of_its_drafts(device, as_tree):
+    """Token 0 is on the path 600 times before the penalty has worn down its lead."""
+    logits = torch.tensor([599.5, 0, -0.25]).expand(2, 701, 3)
+    history = history_of([[-1]] * 2, [[-1], [0]], 3)
+    sampling, text = Sampling(0, frequency_penalty=1, history=history), torch.zeros(2, 701).int()
+    if as_tree:
+        result = verify_tree(logits, text, torch.arange(701) - 1, sampling=sampling)
+    else:
+        result = verify_chain(logits, text[:, 1:], sampling=sampling)
+    assert result.num_accepted.tolist() == [600, 599] and result.tokens[0, 600] == 1
 
 
 @pytest.mark.parametrize("kind", [k for k in KINDS if k[-1] in (True, "ties")][::2], ids=str)

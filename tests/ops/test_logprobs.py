@@ -49,6 +49,8 @@ HARD_ROWS = {
     "far apart": lambda x: x * 1000,
     "far below zero": lambda x: x - 500,
     "few possible": lambda x: x.masked_fill(x < x.topk(5).values[..., -1:], -INF),
+    "few above the least": lambda x: x.masked_fill(x < x.topk(5).values[..., -1:], -65504),
+    "four values": lambda x: torch.randint_like(x, 4),
     "signed zeros": lambda x: x.sign() * 0,
 }
 

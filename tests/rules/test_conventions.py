@@ -59,6 +59,7 @@ ROWS = {
     "tied": lambda size: torch.randn(size).round(),
     "tied far below zero": lambda size: (torch.randn(size) * 2).round() - 90,
     "equal": lambda size: torch.full((size,), 3.0),
+    "four values": lambda size: torch.randint(4, (size,)).float(),
     "sparse": lambda size: torch.zeros(size).masked_fill(torch.arange(size) % 499 > 0, -INF),
     "headed": headed,
 }

@@ -15,16 +15,17 @@ class Histogram {
     for (int bin = lane_id(); bin < kCount; bin += kLanes) take(bin);
   }
 
-  // Where a bin is one value, its mass follows from its count.
-  SPECDEC_INLINE void add(const KeyRange& range, int key, float logit, float max, float scale) {
+  // Adds `count` tokens of one logit and one bin.
+  SPECDEC_INLINE void add(const KeyRange& range, int key, int count, float logit, float max,
+                          float scale) {
     const uint32_t depth = range.depth(key);
     if (depth > range.span) return;
     const uint32_t bin = depth >> range.shift;
-    atomicAdd(&counts_[bin], 1);
-    if (range.shift == 0) return;
+    atomicAdd(&counts_[bin], count);
+    if (range.has_one_logit_a_bin()) return;
     if (__float_as_uint(logit) & 0xffff) atomicOr(&counts_[bin], kFine);
     // Shared memory has no 64-bit add of its own.
-    const uint64_t mass = Amount::mass_of(weight(logit, max, scale));
+    const uint64_t mass = Amount::mass_of(weight(logit, max, scale)) * uint32_t(count);
     const uint32_t low = uint32_t(mass);
     const uint32_t high = uint32_t(mass >> 32) + (atomicAdd(&lows_[bin], low) > ~low);
     if (high) atomicAdd(&highs_[bin], high);
@@ -94,7 +95,7 @@ class Histogram {
       const float logit =
           pass.range.of_ties ? pass.cutoff.logit : keys.value(pass.range.key_at(lane * kEach + i));
       const uint64_t each = Amount::mass_of(weight(logit, pass.p.max, pass.p.scale));
-      if (pass.range.shift == 0) amount.mass = amount.count * each;
+      if (pass.range.has_one_logit_a_bin()) amount.mass = amount.count * each;
       own = own + amount;
       totals_[i * kLanes + lane] = {own.mass, own.count, amount.is_fine};
     }

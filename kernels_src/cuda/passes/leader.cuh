@@ -201,9 +201,10 @@ class Leader : public Traits {
     if constexpr (kFilters) {
       if (pass.has_stripe_stats && pass.cutoff.logit > -INFINITY) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-          matters[i] =
-              shared_.stripe_stats[i * kLanes + lane_here()].stripe.max >= pass.cutoff.logit;
+        for (int i = 0; i < 4; ++i) {
+          const int stripe = i * kLanes + lane_here();
+          matters[i] = pass.cutoff.may_keep_some(stripe, shared_.stripe_stats[stripe].stripe.max);
+        }
       }
     }
     // A row of q that numbers its tokens differently has other tokens in its stripes.

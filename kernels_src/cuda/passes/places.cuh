@@ -12,6 +12,12 @@ SPECDEC_INLINE uint32_t places_from(float bound, const Logits& logits) {
                                 [](uint32_t a, uint32_t b) { return a | b; });
 }
 
+template <class Logits>
+SPECDEC_INLINE uint32_t places_at(float logit, const Logits& logits) {
+  return fold_values<kLaneSize>([&](int i) { return logits[i] == logit ? 1u << i : 0; },
+                                [](uint32_t a, uint32_t b) { return a | b; });
+}
+
 // A bit for each of this lane's places. A run is one byte of the bitmask, so each four lanes
 // transpose the bytes of the words that `load_mask` gave them.
 SPECDEC_INLINE uint32_t places_allowed(uint32_t word) {

@@ -259,16 +259,37 @@ class Reader : TileSource<Tile, Traits> {
       const Keys keys(is_edited() ? Dtype::kFloat32 : p_at(o.p).dtype);
       const KeyRange range = o.range;
       const float cutoff = o.cutoff.logit, max = o.p_max, scale = o.p_scale;
-      each_wanted_tile([&](int tile, const auto& logits) {
-        uint32_t places = places_from(cutoff, logits);
+      const auto is_in_range = [&](int tile) { return range.may_hold_some(tile); };
+      each_wanted_tile(is_in_range, [&](int tile, const auto& logits) {
+        uint32_t places = range.of_ties ? places_at(cutoff, logits) : places_from(cutoff, logits);
+        const auto add = [&](int place, float logit, int count) {
+          const int key = range.key_of(keys, token_at(tile, lane_id(), place), logit, cutoff);
+          shared_.histogram.add(range, key, count, logit, max, scale);
+        };
+        // In a crowded tile, the warp adds all tokens of one logit at once, for as long as that
+        // pays. Tied tokens share a bin if they lie in the same run of their lanes.
+        constexpr int kCrowded = 6, kLeastGroup = 32;
+        int most = __reduce_max_sync(kAllLanes, __popc(places));
+        bool groups = most > kCrowded && (!range.of_ties || 1 << range.shift >= kRunSize * kLanes);
 #pragma unroll 1
-        for (int most = __reduce_max_sync(kAllLanes, __popc(places)); most > 0; --most) {
+        while (groups) {
+          const int place = 31 - __clz(__reduce_or_sync(kAllLanes, places));
+          const int lane = __ffs(__ballot_sync(kAllLanes, places >> place & 1)) - 1;
+          const float logit = __shfl_sync(kAllLanes, logits.at(place), lane);
+          const uint32_t run = (1u << kRunSize) - 1 << place / kRunSize * kRunSize;
+          const uint32_t taken = range.of_ties ? places & run : places_at(logit, logits);
+          const int count = warp_sum(__popc(taken));
+          if (lane_id() == lane) add(place, logit, count);
+          places &= ~taken;
+          most = __reduce_max_sync(kAllLanes, __popc(places));
+          groups = most > 0 && count >= kLeastGroup;
+        }
+#pragma unroll 1
+        for (; most > 0; --most) {
           if (!places) continue;
           const int place = 31 - __clz(places);
           places ^= 1u << place;
-          const float logit = logits.at(place);
-          const int key = range.key_of(keys, token_at(tile, lane_id(), place), logit, cutoff);
-          shared_.histogram.add(range, key, logit, max, scale);
+          add(place, logits.at(place), 1);
         }
         __syncwarp();
       });
@@ -280,7 +301,8 @@ class Reader : TileSource<Tile, Traits> {
       TeamList& list = shared_list();
       const Survey wanted = list.survey;
       int appended = 0, counted = 0;
-      each_wanted_tile([&](int tile, const auto& logits) {
+      const auto is_any = [](int) { return true; };
+      each_wanted_tile(is_any, [&](int tile, const auto& logits) {
         const int first_token = token_at(tile, lane_id(), 0);
         const auto kept_by = [&](Cutoff cutoff) {
           const uint32_t places = places_from(cutoff.logit, logits);

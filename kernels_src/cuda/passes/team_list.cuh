@@ -19,7 +19,7 @@ class TeamList : public Shortlist {
   // By a reader. Each lane adds `candidate_at(place)` for the bits of `places`.
   template <class CandidateAt>
   SPECDEC_INLINE void append(const Team& team, uint32_t places, CandidateAt candidate_at) {
-    int end = places ? add_in(team, 0, appended_, __popc(places)) : 0;
+    int end = reserve(team, __popc(places));
 #pragma unroll 1
     for (; __any_sync(kAllLanes, places && end < kCapacity); places &= places - 1, ++end) {
       const uint64_t key = key_of(candidate_at(__ffs(places) - 1 & kLaneSize - 1));
@@ -61,6 +61,16 @@ class TeamList : public Shortlist {
   }
 
  private:
+  // Returns where this lane's keys go. In a crowded tile, one lane reserves room for all.
+  SPECDEC_INLINE int reserve(const Team& team, int count) {
+    constexpr int kCrowded = 4;
+    if (!__any_sync(kAllLanes, count > kCrowded))
+      return count ? add_in(team, 0, appended_, count) : 0;
+    const int through = sum_through_lane(count);
+    const int before = lane_id() == kLanes - 1 ? add_in(team, 0, appended_, through) : 0;
+    return __shfl_sync(kAllLanes, before, kLanes - 1) + through - count;
+  }
+
   // Keys are distinct, and larger for the tokens that come first.
   SPECDEC_INLINE static uint64_t key_of(Candidate c) {
     return uint64_t(Keys(Dtype::kFloat32).of(c.logit) ^ 1u << 31) << 32 | ~uint32_t(c.token);

@@ -22,9 +22,9 @@ template <class Tile, class Traits>
 class TileSource {
  public:
   // `batch` gives the form of the rows, and commands say where they are. In a call with edits,
-  // `staging` has room for a tile of floats for each reader.
+  // `staging` has a room for each reader.
   SPECDEC_INLINE TileSource(const Batch& batch, SharedStorage<Traits::kFilters>& shared,
-                            float* staging)
+                            EditRoom* staging)
       : batch_(batch), shared_(shared), staging_(staging) {
     join(Team());
   }
@@ -105,7 +105,7 @@ class TileSource {
   template <class Logits>
   SPECDEC_INLINE void edit(Logits& logits, int tile, SeenList seen, int first_place = 0) const {
     if constexpr (Traits::kEdits) {
-      const Staging own{staging_ + (warp_id() - 1) * kTileSize};
+      const Staging own{staging_ + (warp_id() - 1)};
       if (is_edited()) logits.edit(command().edited_node, tile, first_place, seen, own);
     }
     if (!Traits::kDrawsChildren && SPECDEC_RARELY(command().mending.found))
@@ -130,9 +130,10 @@ class TileSource {
     if (Traits::kTakesQ && rows.q) prefetch(q_at(rows.q), first_stripe_);
   }
 
-  // Calls `action(tile, logits)` for this warp's share of the tiles of p that the pass wants.
-  template <class Action>
-  SPECDEC_INLINE void each_wanted_tile(Action action) const {
+  // Calls `action(tile, logits)` for this warp's share of the tiles of p that the pass wants, and
+  // that pass `test(tile)`.
+  template <class Test, class Action>
+  SPECDEC_INLINE void each_wanted_tile(Test test, Action action) const {
     const Command& o = command();
     const Row row = p_at(o.p);
     const int readers = min(stripe_step_, stripe_count(size()));  // the others take no part
@@ -142,7 +143,7 @@ class TileSource {
 #pragma unroll 1
       for (; i < o.wanted_count; i += readers) {
         const int index = first + o.wanted[i];
-        if (index * kTileSize >= size()) continue;
+        if (index * kTileSize >= size() || !test(index)) continue;
         if (i + readers < o.wanted_count) prefetch(row, first + o.wanted[i + readers]);
         Tile tile;
         Extras extras{};
@@ -159,7 +160,7 @@ class TileSource {
 
   const Batch& batch_;
   SharedStorage<Traits::kFilters>& shared_;
-  float* const staging_;
+  EditRoom* const staging_;
   int first_stripe_, stripe_step_;
   int turn_ = 0;
 };

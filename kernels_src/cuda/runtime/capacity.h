@@ -21,9 +21,15 @@ struct Capacity {
   int block_warps;   // at most
   int team_blocks;   // at most
   int shared_bytes;  // dynamic, for a block, at most
+  int processor_shared_bytes;
 
   // Clusters cannot use the processors that are left over in each group. By log2 of their size.
   int reachable[5];
+
+  // The dynamic shared memory of each, if this many blocks are to share a processor.
+  int shared_bytes_among(int blocks) const {
+    return processor_shared_bytes / blocks - (processor_shared_bytes - shared_bytes);
+  }
 
   int64_t resident_teams(int blocks, int team_warps) const {
     return int64_t(reachable[31 - __builtin_clz(blocks)]) * (warps / team_warps) / blocks;

@@ -136,7 +136,8 @@ class Kernel {
                       resident_warps(),
                       of_kernel(CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK) / 32,
                       1,
-                      shared};
+                      shared,
+                      of_device(cudaDevAttrMaxSharedMemoryPerMultiprocessor)};
     if (capacity.from_sm90 && of_device(cudaDevAttrClusterLaunch)) {
       set(CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1);  // if refused, they stay smaller
       capacity.team_blocks = largest_team(capacity.block_warps, 0, nullptr);

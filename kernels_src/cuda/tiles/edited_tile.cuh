@@ -62,9 +62,20 @@ class SeenList {
 // A tile of floats in a warp's own shared memory. Every other group of four lanes swaps the halves
 // of its runs, so that vectors have no bank conflicts.
 struct Staging {
-  float* logits;
+  EditRoom* room;
 
-  SPECDEC_INLINE float& operator[](int place) const { return logits[place ^ (place >> 3 & 4)]; }
+  SPECDEC_INLINE float& operator[](int place) const {
+    return room->logits[place ^ (place >> 3 & 4)];
+  }
+
+  SPECDEC_INLINE uint8_t& count(int place) const { return room->counts[place]; }
+
+  SPECDEC_INLINE void clear_counts() const {
+#pragma unroll
+    for (int i = 0; i < kTileSize / int(sizeof(uint4)); i += kLanes)
+      reinterpret_cast<uint4*>(room->counts)[i + lane_here()] = {};
+    __syncwarp();
+  }
 
   // `place` is a constant.
   SPECDEC_INLINE uint4& vector_at(int first_place, int place) const {

@@ -49,6 +49,17 @@ SPECDEC_INLINE T warp_sum(T value) {
 
 SPECDEC_INLINE int warp_sum(int value) { return __reduce_add_sync(kAllLanes, value); }
 
+// The sum over this lane and all lower ones.
+template <class T>
+SPECDEC_INLINE T sum_through_lane(T value) {
+#pragma unroll
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const T lower = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_id() >= distance) value += lower;
+  }
+  return value;
+}
+
 // The lowest lane of the highest speed. Speeds are not negative.
 SPECDEC_INLINE int fastest_lane(float speed) {
   const int own = __float_as_int(speed);
@@ -113,18 +124,26 @@ struct WarpLanes {
     }
   }
 
-  // Each lane has several values in flight, for which it may repeat the last.
-  template <class Value>
-  SPECDEC_INLINE static int largest(int count, Value value) {
-    constexpr int kAtOnce = 4;
-    int most = 0;
+  // `heads` is in shared memory. The next lanes' loads are in flight while these are linked.
+  template <int kKeyBits, class Load, class Key, class Put>
+  SPECDEC_INLINE static void link(int first, int count, Load load, Key key, uint16_t* heads,
+                                  Put put) {
+    if (count <= 0) return;
+    const int lane = lane_here();
+    auto ahead = load(max(count - kLanes + lane, 0));
 #pragma unroll 1
-    for (int first = 0; first < count; first += kAtOnce * kLanes) {
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i)
-        most = max(most, value(min(first + i * kLanes + lane_id(), count - 1)));
+    for (int end = count; end > 0; end -= kLanes) {
+      const int i = end - kLanes + lane, own = i >= 0 ? key(ahead) : -1;
+      if (end > kLanes) ahead = load(max(i - kLanes, 0));
+      const uint32_t keyed = __ballot_sync(kAllLanes, own >= 0);
+      if (!keyed) continue;
+      const uint32_t alike = lanes_alike<kKeyBits>(own, keyed), later = alike >> lane >> 1;
+      const int next = later ? first + i + __ffs(later) : heads[max(own, 0)];
+      __syncwarp();
+      if (own >= 0) put(first + i, next);
+      if (own >= 0 && __ffs(alike) - 1 == lane) heads[own] = first + i;
+      __syncwarp();
     }
-    return __reduce_max_sync(kAllLanes, most);
   }
 
   template <class Value>
@@ -168,12 +187,7 @@ struct WarpLanes {
 #pragma unroll 1
     for (int first = 0; first < count; first += kLanes) {
       const int i = first + lane_id();
-      int64_t total = i < count ? value(i) : 0;
-#pragma unroll
-      for (int distance = 1; distance < kLanes; distance *= 2) {
-        const int64_t lower = __shfl_up_sync(kAllLanes, total, distance);
-        if (lane_id() >= distance) total += lower;
-      }
+      const int64_t total = sum_through_lane<int64_t>(i < count ? value(i) : 0);
       if (i < count) put(i, before + total);
       before += __shfl_sync(kAllLanes, total, kLanes - 1);
     }
@@ -185,6 +199,18 @@ struct WarpLanes {
     __syncwarp();
     if (lane_id() == 0) place = value;
     __syncwarp();
+  }
+
+ private:
+  // Those of `lanes` that hold the same key. `match.any` takes a turn for each distinct one.
+  template <int kBits>
+  SPECDEC_INLINE static uint32_t lanes_alike(int key, uint32_t lanes) {
+#pragma unroll
+    for (int bit = 0; bit < kBits; ++bit) {
+      const bool is_set = key >> bit & 1;
+      lanes &= __ballot_sync(kAllLanes, is_set) ^ (is_set ? 0 : kAllLanes);
+    }
+    return lanes;
   }
 };
 

@@ -67,17 +67,15 @@ SPECDEC_INLINE Span span_of(const VllmArgs& args, int64_t item) {
 
 // `length` is that of the slot's text so far.
 template <class Lanes>
-SPECDEC_INLINE void read_edits(const VllmArgs& args, int64_t slot, int64_t length,
-                               const Node* nodes, bool is_spoiled, SettingValues& values,
-                               Edits& edits) {
+SPECDEC_INLINE void read_edits(const VllmArgs& args, int64_t slot, int64_t length, Node* nodes,
+                               bool is_spoiled, SettingValues& values, Edits& edits) {
   EditTables tables = args.edit_tables;
   if (args.has_edits) {
-    tables.biased.count = lesser<int>(tables.biased.count, args.list_lengths.get(slot, 0));
-    tables.stops.count = lesser<int>(tables.stops.count, args.list_lengths.get(slot, 1));
+    tables.biased.count = lesser<uint32_t>(tables.biased.count, args.list_lengths.get(slot, 0));
+    tables.stops.count = lesser<uint32_t>(tables.stops.count, args.list_lengths.get(slot, 1));
   }
   values.integer[kMinTokens] -= length;
-  Lanes::store(edits, Edits::read<Lanes>(tables, slot, args.convention, args.target.first.size,
-                                         nodes, true, is_spoiled, values));
+  read_edits<Lanes>(args, tables, args.target.first.size, slot, nodes, is_spoiled, values, edits);
 }
 
 // Also fills `nodes`, and `edits` if the settings for those are among `names`. `settings_of(slot)`

@@ -58,12 +58,10 @@ void run(const ListProposeArgs& args, const Launch& launch);
 
 // A bias may be for one of the target's tokens that the drafter lacks.
 template <class Lanes>
-SPECDEC_INLINE void read_edits(const ProposeArgs& args, int64_t slot, int64_t node,
-                               const Node* nodes, bool is_spoiled, SettingValues& values,
-                               Edits& edits) {
+SPECDEC_INLINE void read_edits(const ProposeArgs& args, int64_t slot, int64_t node, Node* nodes,
+                               bool is_spoiled, SettingValues& values, Edits& edits) {
   values.integer[kMinTokens] -= node - args.last_known(node);
-  Lanes::store(edits, Edits::read<Lanes>(args.edit_tables, slot, args.convention, kMaxVocabulary,
-                                         nodes, !args.parents.data, is_spoiled, values));
+  read_edits<Lanes>(args, args.edit_tables, kMaxVocabulary, slot, nodes, is_spoiled, values, edits);
 }
 
 }  // namespace specdec

@@ -40,7 +40,7 @@ void run(const ListProposeArgs& args, const Launch& launch) {
   auto& kernel = args.has_edits ? edited : plain;
   Stream stream(launch);
   kernel.launch(stream, kernel.capacity(stream),
-                {args.requests * args.rows, 1, 2, args.nodes * sizeof(Node)}, args);
+                {args.requests * args.rows, 1, 2, Scratch::bytes(args)}, args);
 }
 
 void run(const ProposeArgs& args, const Launch& launch) {
@@ -54,7 +54,7 @@ void run(const ProposeArgs& args, const Launch& launch) {
   const int64_t rows = args.requests * args.rows;
   const int stripes = stripe_count(args.target.first.size);
   Schedule s =
-      as_forced(choose_resident(rows, stripes, capacity), stripes, capacity, launch.schedule);
+      as_forced(choose_resident(args, rows, stripes, capacity), stripes, capacity, launch.schedule);
   Plan plan{};
   const size_t shared_bytes = fit_staging(args, capacity, s, plan);
   kernel.launch(stream, capacity, {rows, s.blocks, s.warps + 1, shared_bytes}, args, plan);

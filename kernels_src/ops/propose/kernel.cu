@@ -15,7 +15,7 @@ using OwnTile = TileFor<Packing(SPECDEC_VARIANT % kPackings)>;
 constexpr int kRegisters = OwnTraits::kEdits || OwnTile::kAnyRow ? 96 : 72;
 
 SPECDEC_INLINE void read_rows(const ProposeArgs& args, uint32_t index, int row,
-                              SharedStorage<true>& shared, float* staging) {
+                              SharedStorage<true>& shared, EditRoom* staging) {
   FirstRows first{args.target.at(index, row).data, nullptr, args.allowed.at(index, row).data};
   wait_for_inputs(first.p);
   let_next_kernel_start(args.releases_early);

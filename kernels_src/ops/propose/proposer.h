@@ -61,6 +61,11 @@ class Proposer : Drafter<typename Passes::Lanes> {
     return {passes_, request_.filters, row_stats_, request_.scale, args_.target.first.size};
   }
 
+  // Under any scale of a tuner. A grammar may have left most of the row at one value below this.
+  SPECDEC_INLINE float lowest_with_weight() const {
+    return row_stats_.p_max - 128 * kLargestScale * reciprocal(request_.scale);
+  }
+
   // The filters are applied to the list if that holds all that they need to know. Otherwise their
   // exact cut is found first.
   SPECDEC_INLINE void find_list() {
@@ -71,7 +76,8 @@ class Proposer : Drafter<typename Passes::Lanes> {
     const auto first_pass = [&] { return stats(); };
     const FilterBounds<Passes> own = bounds();
     for (is_cut_ = needs_base && (k == 0 || k > kLongestList);; is_cut_ = true) {
-      Cutoff within = Cutoff::at(!has_filters || k > 0 ? -INFINITY : own.min_p_cut());
+      Cutoff within = Cutoff::at(has_filters && k == 0 ? own.min_p_cut() : -INFINITY);
+      if (!is_greedy()) within.logit = fmaxf(within.logit, lowest_with_weight());
       int wanted = is_greedy() ? args_.children : args_.keep;
       if (is_cut_) {
         within = RadixSelect(passes_, first_pass, own).find().cutoff;
@@ -81,7 +87,7 @@ class Proposer : Drafter<typename Passes::Lanes> {
       const Likeliest found =
           find_likeliest(passes_, first_pass, row_stats_, wanted, within, INFINITY);
       count_ = this->needs_uncut_list() ? lesser(found.listed, wanted) : found.listed;
-      if (is_cut_ || k == 0 || found.has_all_ties) return;
+      if (is_cut_ || k == 0 || found.has_all_ties || filters.splits_ties()) return;
     }
   }
 

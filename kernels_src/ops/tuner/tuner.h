@@ -11,6 +11,7 @@ namespace specdec {
 
 // Scale 0 is the argmax. The others rise by fifths of an octave from 1/16 to 4.
 constexpr int kScales = 32, kScaleOne = 21;
+constexpr float kLargestScale = 1 << (kScales - 1 - kScaleOne) / 5;
 
 SPECDEC_INLINE float scale_number(int number) {
   return number == 0 ? 0.f : power_of_two(0.2f * float(number - kScaleOne));

@@ -1,6 +1,8 @@
 // The arguments of a verification, and how a request's inputs are found in them.
 #pragma once
 
+#include <algorithm>
+
 #include "core/launch.h"
 #include "ops/logprobs/args.h"
 #include "ops/tuner/tuner.h"
@@ -47,6 +49,26 @@ struct VerifyArgs : Batch {
 };
 
 void run(const VerifyArgs& args, const Launch& launch);
+
+// A request's working memory: `nodes` of each of the two arrays, and then the index of its edits.
+struct Scratch {
+  Node* nodes;
+  PausedVisit<float>* stack;
+
+  SPECDEC_INLINE Scratch(void* memory, int count)
+      : nodes(static_cast<Node*>(memory)),
+        stack(reinterpret_cast<PausedVisit<float>*>(nodes + count)) {}
+
+  SPECDEC_ANYWHERE static constexpr size_t bytes(int count, Rule rule) {
+    const size_t visit = rule == Rule::kToken ? 0 : sizeof(PausedVisit<float>);
+    return count * (sizeof(Node) + visit);
+  }
+
+  static size_t bytes(const VerifyArgs& args) {
+    const size_t index = args.has_edits ? args.edit_tables.index_bytes(args.nodes) : 0;
+    return bytes(std::max(args.nodes, args.children), args.rule) + index;
+  }
+};
 
 // Whether a request's rows can be found only through its span.
 SPECDEC_INLINE bool moves_rows(const VerifyArgs& args) {
@@ -109,13 +131,23 @@ SPECDEC_INLINE void read_marks(const VerifyArgs& args, int64_t request, Node* no
   });
 }
 
-// Reads a slot's edits, which may make its values invalid.
+// Reads a slot's edits, which may make its values invalid. `nodes` are those of its `Scratch`, and
+// a bias has to be for one of `size` tokens.
 template <class Lanes>
-SPECDEC_INLINE void read_edits(const VerifyArgs& args, int64_t slot, const Node* nodes,
-                               bool is_spoiled, SettingValues& values, Edits& edits) {
-  Lanes::store(edits,
-               Edits::read<Lanes>(args.edit_tables, slot, args.convention, args.target.first.size,
-                                  nodes, !args.parents.data, is_spoiled, values));
+SPECDEC_INLINE void read_edits(const VerifyArgs& args, const EditTables& tables, int size,
+                               int64_t slot, Node* nodes, bool is_spoiled, SettingValues& values,
+                               Edits& edits) {
+  void* const memory = reinterpret_cast<char*>(nodes) + Scratch::bytes(args.nodes, args.rule);
+  Lanes::store(edits, Edits::read<Lanes>(tables, slot, args.convention, size,
+                                         {nodes, args.nodes, !args.parents.data}, is_spoiled,
+                                         values, memory));
+}
+
+template <class Lanes>
+SPECDEC_INLINE void read_edits(const VerifyArgs& args, int64_t slot, Node* nodes, bool is_spoiled,
+                               SettingValues& values, Edits& edits) {
+  read_edits<Lanes>(args, args.edit_tables, args.target.first.size, slot, nodes, is_spoiled, values,
+                    edits);
 }
 
 // Reads a request's settings from memory, one by one.

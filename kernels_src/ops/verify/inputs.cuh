@@ -30,9 +30,8 @@ SPECDEC_INLINE void prefetch_list(const VerifyArgs& args, int64_t slot, int node
   const int entry = lane_id() / 2 * 16;
   if (!args.has_lists() || node + 1 >= args.nodes || entry >= args.listed_probs.first.size) return;
   const Row probs = args.listed_probs.at(slot, node);
-  const char* at = lane_id() % 2 ? probs.data + entry * probs.step
-                                 : args.list_at(slot, node).ids.at(0, entry).address;
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(at)));
+  prefetch_line(lane_id() % 2 ? probs.data + entry * probs.step
+                              : args.list_at(slot, node).ids.at(0, entry).address);
 }
 
 template <class Traits, class Args>
@@ -79,6 +78,7 @@ struct Inputs {
     let_next_kernel_start(args.releases_early);
     const Span span = span_of(args, index);
     if (by_slot) setting = own_setting.at(span.slot).load();
+    args.stop_tokens.of_row(span.slot).template prefetch<WarpLanes>(args.stop_count);
     const bool is_spoiled = Traits::kEdits && args.edit_tables.history.is_spoiled(span.slot);
     if (!Traits::kDrawsChildren) {
       if (lane_id() < args.nodes)

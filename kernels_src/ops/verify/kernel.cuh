@@ -26,7 +26,8 @@ using OwnTile = TileFor<Packing(SPECDEC_VARIANT % kPackings)>;
 // at 96.
 SPECDEC_ANYWHERE constexpr int registers() {
   if (OwnTraits::kEdits) {
-    const bool has_wide_tiles = OwnTile::kIsAligned ? !OwnTile::kTwoFit : OwnTraits::kTakesQ;
+    const bool has_wide_tiles =
+        OwnTile::kIsAligned ? !OwnTile::kTwoFit : OwnTraits::kTakesQ || OwnTraits::kTakesMarks;
     const bool has_long_walk = OwnTraits::kTakesLists && OwnTraits::kRule == Rule::kBlock;
     return (has_wide_tiles || has_long_walk) && !OwnTraits::kAnyRule ? 128 : 96;
   }
@@ -69,8 +70,7 @@ SPECDEC_INLINE void prefetch_draft_logits(const Batch& batch, const Request& req
   const int parent = max(node.parent, 0);
   if (OwnTraits::kTakesMarks && parent >= request.span.rows) return;
   const Row row = batch.target.at(request.index, request.span.first_row + parent);
-  const size_t at = __cvta_generic_to_global(row.data + min(node.token, row.size - 1) * row.step);
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(at));
+  prefetch_line(row.data + min(node.token, row.size - 1) * row.step);
 }
 
 SPECDEC_INLINE void ask_for(OwnVerifier& verifier, OwnLeader& leader, int node, int teams) {

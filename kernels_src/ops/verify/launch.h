@@ -22,18 +22,16 @@ Kernel<Args, Plan>& kernel_in(const char* cubin, const char* name = "specdec_ver
 // Returns a block's dynamic shared memory, and leaves it only the readers that have room there.
 inline size_t fit_staging(const VerifyArgs& args, const Capacity& capacity, Schedule& schedule,
                           Plan& plan) {
-  constexpr int kTileBytes = kTileSize * sizeof(float);
   if (!args.has_edits) return Scratch::bytes(args);
-  const int start = plan.staging_offset =
-      divide_up(Scratch::bytes(args), sizeof(uint4)) * sizeof(uint4);
-  const int room = (capacity.shared_bytes - start) / kTileBytes;
+  plan.staging_offset = staging_offset(args);
+  const int room = readers_among(1, args, capacity);
   if (room < 1) {
     throw std::runtime_error("specdec_jit: this GPU has too little shared memory for " +
                              std::to_string(args.nodes) +
                              " nodes with penalties, biases or min_tokens");
   }
   schedule.warps = std::min(schedule.warps, room);
-  return start + schedule.warps * kTileBytes;
+  return plan.staging_offset + schedule.warps * sizeof(EditRoom);
 }
 
 // A processor's warps are divided among its share of the rows, so that all are read at once.
@@ -44,11 +42,11 @@ void launch_description(Args args, const char* cubin, Stream& stream) {
   const Capacity capacity = kernel.capacity(stream);
   const int64_t rows = args.requests * args.nodes;
   const int most_blocks = args.notes.data ? 4 : 2;
-  const int warps =
-      capacity.warps / std::min<int>(divide_up(rows, capacity.processors), most_blocks);
+  const int blocks = blocks_with_room(
+      std::min<int64_t>(divide_up(rows, capacity.processors), most_blocks), args, capacity);
   const int forced = stream.launch.schedule.warps;
-  Schedule s{1, std::min({forced ? forced : warps - 1, capacity.block_warps - 1,
-                          stripe_count(args.target.first.size)})};
+  Schedule s{1, std::min({forced ? forced : readers_among(blocks, args, capacity),
+                          capacity.block_warps - 1, stripe_count(args.target.first.size)})};
   Plan plan{};
   const size_t shared_bytes = fit_staging(args, capacity, s, plan);
   kernel.launch(stream, capacity, {rows, 1, s.warps + 1, shared_bytes}, args, plan);

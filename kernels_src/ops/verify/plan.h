@@ -1,7 +1,7 @@
 // What the host tells the verification kernel about its schedule.
 #pragma once
 
-#include "core/portable.h"
+#include "rules/edits.h"
 
 namespace specdec::cuda {
 
@@ -25,11 +25,11 @@ struct Plan {
   int teams;           // for each request
   MailboxLease lease;  // if a request's teams have anything to tell each other
 
-  // With edits, each reader has a tile of floats in dynamic shared memory, after the nodes.
+  // With edits, each reader has an `EditRoom` in dynamic shared memory, after the `Scratch`.
   int staging_offset;
 
-  SPECDEC_INLINE float* staging(void* nodes) const {
-    return reinterpret_cast<float*>(static_cast<char*>(nodes) + staging_offset);
+  SPECDEC_INLINE EditRoom* staging(void* nodes) const {
+    return reinterpret_cast<EditRoom*>(static_cast<char*>(nodes) + staging_offset);
   }
 };
 

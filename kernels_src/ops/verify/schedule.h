@@ -61,8 +61,9 @@ inline Crowding choose_crowding(const VerifyArgs& args, int teams, bool filters,
   // After the first window, the block rule has several residuals to sum in turn.
   if (teams > 1) return {walks_in_windows(args, teams) ? 50 : 100, block ? 2 : 8};
   // Walks that end early make room for others, and the last ones of a batch go on alone, so each
-  // needs enough readers for a quick step. The block rule's do not end early.
-  return {block ? 100 : filters ? 70 : 75, 4};
+  // needs enough readers for a quick step. But with good drafts or the block rule few end early,
+  // and a second wave then takes as long as the first.
+  return {!filters ? 95 : block ? 100 : 70, 4};
 }
 
 // As many readers to a row as fit, in blocks of at least `fewest_warps` readers.
@@ -108,18 +109,38 @@ inline std::optional<Schedule> choose_large_blocks(int64_t teams, int stripes,
   return std::nullopt;
 }
 
+// With edits, each reader has an `EditRoom` from here on in its block's dynamic shared memory.
+inline int staging_offset(const VerifyArgs& args) {
+  return divide_up(Scratch::bytes(args), alignof(EditRoom)) * alignof(EditRoom);
+}
+
+// The most readers of a block, if this many blocks are to share a processor. It may be negative.
+inline int readers_among(int blocks, const VerifyArgs& args, const Capacity& capacity) {
+  const int readers = std::min(capacity.warps / blocks, capacity.block_warps) - 1;
+  const int room = capacity.shared_bytes_among(blocks) - staging_offset(args);
+  return args.has_edits ? std::min(readers, room / int(sizeof(EditRoom))) : readers;
+}
+
+// The most blocks, up to `wanted`, that can share a processor and still have a few readers each.
+inline int blocks_with_room(int wanted, const VerifyArgs& args, const Capacity& capacity) {
+  constexpr int kFewestReaders = 3;
+  while (wanted > 1 && readers_among(wanted, args, capacity) < kFewestReaders) --wanted;
+  return wanted;
+}
+
 // Where a leader has much to do between passes, teams that go in waves leave memory idle. So all
 // are made resident, up to a point, and divide the processors' warps among them.
-inline Schedule choose_resident(int64_t teams, int stripes, const Capacity& capacity) {
-  constexpr int kMostBlocksEach = 4;  // on a processor
+inline Schedule choose_resident(const VerifyArgs& args, int64_t teams, int stripes,
+                                const Capacity& capacity) {
+  const int most_blocks_each = blocks_with_room(4, args, capacity);  // on a processor
   const auto readers_for = [&](int blocks_each) {
-    return std::min(capacity.warps / blocks_each, capacity.block_warps) - 1;
+    return std::max(readers_among(blocks_each, args, capacity), 1);
   };
-  Schedule best{1, std::min(readers_for(kMostBlocksEach), stripes)};
+  Schedule best{1, std::min(readers_for(most_blocks_each), stripes)};
   for (int bits = 0; 1 << bits <= capacity.team_blocks; ++bits) {
     const int blocks = 1 << bits;
     const int64_t blocks_each = divide_up(teams * blocks, std::max(capacity.reachable[bits], 1));
-    if (blocks_each > kMostBlocksEach) break;
+    if (blocks_each > most_blocks_each) break;
     const int warps = std::min<int>(readers_for(blocks_each), divide_up(stripes, blocks));
     if (divide_up(stripes, blocks * warps) < divide_up(stripes, best.blocks * best.warps) ||
         bits == 0)
@@ -143,13 +164,13 @@ inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity
   const bool filters = args.has_filters;
   const int stripes = stripe_count(args.longest_row());
   const Crowding crowding = choose_crowding(args, teams, filters, opens_every_node(args));
-  // Filters and crews give the leaders more to do, so then there are fewer of those.
-  const int fewest_warps = filters || teams > 1 ? 8 : 4;
+  // Filters and crews that leap give the leaders more to do, so then there are fewer of those.
+  const int fewest_warps = filters || (teams > 1 && !opens_every_node(args)) ? 8 : 4;
   Schedule s = choose_team(args.requests * teams, crowding, stripes, fewest_warps, capacity);
   if (teams > 1 && !walks_in_windows(args, teams) && !args.draft.first.data)
     s = choose_large_blocks(args.requests * teams, stripes, capacity).value_or(s);
   if (features_of(args) & (kUsesEdits | kSparseDrafts))
-    s = choose_resident(args.requests * teams, stripes, capacity);
+    s = choose_resident(args, args.requests * teams, stripes, capacity);
   s.teams = teams;
   return as_forced(s, stripes, capacity, forced);
 }

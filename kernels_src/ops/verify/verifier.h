@@ -1,31 +1,10 @@
 // One request from its first node to its outputs.
 #pragma once
 
-#include <algorithm>
-
 #include "ops/verify/args.h"
 #include "rules/distributions.h"
 
 namespace specdec {
-
-// A request's working memory: `nodes` of each of the two arrays.
-struct Scratch {
-  Node* nodes;
-  PausedVisit<float>* stack;
-
-  SPECDEC_INLINE Scratch(void* memory, int count)
-      : nodes(static_cast<Node*>(memory)),
-        stack(reinterpret_cast<PausedVisit<float>*>(nodes + count)) {}
-
-  SPECDEC_ANYWHERE static constexpr size_t bytes(int count, Rule rule) {
-    const size_t visit = rule == Rule::kToken ? 0 : sizeof(PausedVisit<float>);
-    return count * (sizeof(Node) + visit);
-  }
-
-  static size_t bytes(const VerifyArgs& args) {
-    return bytes(std::max(args.nodes, args.children), args.rule);
-  }
-};
 
 // `Passes` is as in rules/distributions.h. Its `kTakesMarks` says whether a call may have marks.
 template <class Passes>

@@ -95,7 +95,8 @@ class FilterBounds {
   // tokens.
   SPECDEC_INLINE float guess_kth() const {
     const int k = filters.top_k;
-    return k == 0 || k > 4 * stripes_ ? -INFINITY : bracket(lesser(k, 2 * stripes_ - 2)).low;
+    if (k == 0 || k > 4 * stripes_) return -INFINITY;
+    return count_from(max) >= k ? max : bracket(lesser(k, 2 * stripes_ - 2)).low;
   }
 
   // Returns a logit that at least top_k tokens reach, if the row has that many.

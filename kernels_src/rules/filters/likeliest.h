@@ -36,7 +36,7 @@ SPECDEC_INLINE Likeliest find_likeliest(Passes& passes, const Stats& stats, cons
     listed = within.and_also(listed);
     Pass pass{stats().p};
     pass.kind = Pass::kTop, pass.has_stripe_stats = true;
-    pass.cutoff = Cutoff::at(fminf(listed.logit, counted.logit));
+    pass.cutoff = listed.or_else(counted);
     const Tally tally = passes.survey(pass, {listed, counted});
     if (is_exact || tally.listed <= Shortlist::kCapacity) return {tally, !is_exact};
   }
