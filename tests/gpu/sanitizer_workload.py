@@ -1,10 +1,11 @@
 """Runs every kernel, kind of tile and kind of schedule once, for compute-sanitizer to watch.
 
-The argument is the most blocks that may share a row, or 0 for no limit.
+The arguments are the most blocks that may share a row, or 0 for no limit, and one of `PARTS`.
 """
 
 import itertools
 import sys
+from functools import partial, wraps
 from types import SimpleNamespace
 
 import torch
@@ -13,6 +14,7 @@ import helpers
 from bench import shards
 from call_kinds import KINDS, mixed_batch, verify
 from compat.test_tensorrt_llm import example
+from edits import random_edits
 from helpers import INF, NAN, each_tensor
 from ops.test_drawn import pruned_step
 from ops.test_head import SCHEDULES as HEAD_SCHEDULES
@@ -65,13 +67,21 @@ HEADS = [
 ]
 
 
+def on_the_gpu(part):
+    @wraps(part)
+    def with_its_tensors_there(*arguments):
+        with torch.device("cuda"):
+            part(*arguments)
+
+    return with_its_tensors_there
+
+
 def schedule(blocks=0, warps=0, teams=0, polls=0):
     most = int(sys.argv[1])
     return helpers.schedule(min(blocks or most, most) if most else blocks, warps, teams, polls)
 
 
-torch.manual_seed(0)
-for size, dtype in ROWS:
+def verifications(size, dtype):
     for turn, kind in enumerate(KINDS):
         arguments = mixed_batch(5, size, dtype, kind) | {"logprobs": LOGPROBS[turn % len(LOGPROBS)]}
         arguments["target_logits"][3, 1, 3] = arguments["target_logits"][1, 0, 9] = NAN
@@ -96,27 +106,49 @@ for size, dtype in ROWS:
                 drafting="mixed",
                 temperature=1.0,
             )
-with torch.device("cuda"), helpers.only_general_kernels():
-    for turn, kind in enumerate(KINDS):
-        with schedule(*SCHEDULES[turn % len(SCHEDULES)]):
-            logprobs = LOGPROBS[turn % len(LOGPROBS)]
-            verify(mixed_batch(3, *ROWS[turn % 3], kind) | {"logprobs": logprobs})
-with torch.device("cuda"):
-    for turn, (size, dtype) in enumerate(ROWS):
-        for shape, call in zip(SCHEDULES * 2, proposals(4, size, dtype), strict=False):
-            with schedule(*shape):
-                call()
-        for keep, is_tree in itertools.product((0, 9), (False, True)):
-            with schedule(*SCHEDULES[(turn + keep + is_tree) % len(SCHEDULES)]):
-                pruned_step(4, size, dtype, keep, is_tree)()
-        for rule in RULES:
-            layout = Layout(6, size, dtype, rule)
-            layout.batch["idx_mapping"][4], layout.batch["logits_indices"][0] = 99, -5
+
+
+@on_the_gpu
+def general_kernels():
+    with helpers.only_general_kernels():
+        for turn, kind in enumerate(KINDS):
             with schedule(*SCHEDULES[turn % len(SCHEDULES)]):
-                layout.verify(filters=turn % 2 == 0)
-                layout.verify("edits", logprobs=Logprobs(20, "sampled"))
-                layout.verify(chosen=[1, 4, 5], copied=torch.float32)
-        layout.copy([0, 3], dtype)
+                logprobs = LOGPROBS[turn % len(LOGPROBS)]
+                verify(mixed_batch(3, *ROWS[turn % 3], kind) | {"logprobs": logprobs})
+
+
+@on_the_gpu
+def drafts_and_layouts(turn, size, dtype):
+    for shape, call in zip(SCHEDULES * 2, proposals(4, size, dtype), strict=False):
+        with schedule(*shape):
+            call()
+    for keep, is_tree in itertools.product((0, 9), (False, True)):
+        with schedule(*SCHEDULES[(turn + keep + is_tree) % len(SCHEDULES)]):
+            pruned_step(4, size, dtype, keep, is_tree)()
+    for rule in RULES:
+        layout = Layout(6, size, dtype, rule)
+        layout.batch["idx_mapping"][4], layout.batch["logits_indices"][0] = 99, -5
+        with schedule(*SCHEDULES[turn % len(SCHEDULES)]):
+            layout.verify(filters=turn % 2 == 0)
+            layout.verify("edits", logprobs=Logprobs(20, "sampled"))
+            layout.verify(chosen=[1, 4, 5], copied=torch.float32)
+    layout.copy([0, 3], dtype)
+
+
+@on_the_gpu
+def corners():
+    """Long lists, and tiles that are crowded with ties."""
+    arguments = mixed_batch(3, 33000, torch.bfloat16, ("chain", None, "token", "ties"))
+    logits = arguments["target_logits"]
+    verify(arguments | random_edits(logits, biases=700) | {"logprobs": LOGPROBS[2]})
+    sampling = Sampling(top_k=50, top_p=0.9, convention="vllm")
+    for rows in (torch.zeros_like(logits), torch.randint_like(logits, 4)):
+        verify_chain(rows, arguments["draft_tokens"], sampling=sampling, logprobs=LOGPROBS[2])
+        propose(rows[:, 0], 0, sampling=sampling)
+
+
+@on_the_gpu
+def small_ops():
     texts, ends = torch.randint(2500, (3, 70)), torch.tensor([70, 99, 3])
     caught_up(texts, torch.tensor([0, 5, 3]).int(), ends, torch.tensor([1, 9, 0]), ends, 2500)
     bits = helpers.pack(torch.rand(3, 2500) < 0.1)
@@ -137,13 +169,16 @@ with torch.device("cuda"):
     for size, warps in [(7, 0), (5003, 3), (135000, 0)]:
         with schedule(warps=warps):
             call_every_adapter(*adapter_inputs(3, size))
-with torch.device("cuda"), shards.as_first_rank(3, []):
-    logits, drafts = torch.randn(7, 3, 1100), torch.randint(3300, (7, 2))
-    for settings in ({"temperature": 0}, {"top_k": 5}):
-        distributed.verify_chain(logits, drafts, **settings)
-        cu_rows = torch.tensor([0, 3, 3, 9, 2, 4, 21, 22])
-        distributed.verify_chain(logits.flatten(0, 1), drafts, cu_rows=cu_rows, **settings)
-with torch.device("cuda"):
+
+
+@on_the_gpu
+def shards_and_sglang():
+    with shards.as_first_rank(3, []):
+        logits, drafts = torch.randn(7, 3, 1100), torch.randint(3300, (7, 2))
+        for settings in ({"temperature": 0}, {"top_k": 5}):
+            distributed.verify_chain(logits, drafts, **settings)
+            cu_rows = torch.tensor([0, 3, 3, 9, 2, 4, 21, 22])
+            distributed.verify_chain(logits.flatten(0, 1), drafts, cu_rows=cu_rows, **settings)
     counts, stops = (
         torch.randint(-30, 3, (3, 3300)).clamp(min=0).int(),
         torch.tensor([[5, 3300]] * 3),
@@ -157,12 +192,15 @@ with torch.device("cuda"):
         result = sglang_step.verify(Call(torch.randn(14, 3300), drafts, settings, {}, links))
         sglang_step.tree_outputs(result, 2, faults)
         sglang_step.block_outputs(result, drafts[:, 0] % 3, faults)
-with torch.device("cuda"):
+
+
+@on_the_gpu
+def heads_and_lists():
     for turn, (size, width, rows) in enumerate(HEADS):
         weight, bias, states = helpers.made_up_head(size, width, rows, helpers.DTYPES[turn % 3])
         states[0], head = 0, DraftHead(weight, bias if turn % 2 else None)
         with schedule(*HEAD_SCHEDULES[turn % len(HEAD_SCHEDULES)]):
-            lists = head(states, (64, 3, 256)[turn % 3])
+            head(states, (64, 3, 256)[turn % 3])
     with shards.as_first_rank(3, [torch.arange(3 * rows * 64 * 3).int()]):
         distributed.DraftHead(weight)(states)
     for call in list_proposals(4, 3000):
@@ -181,5 +219,19 @@ with torch.device("cuda"):
     drafter.prepare()
     drafter.draw(DraftRequest(target[:, 0], 1, slots, slots, drafts[:, :1], slots.clone()))
     drafter.draw(DraftRequest(logits, 0, slots, slots))
-torch.cuda.synchronize()
-print("finished")
+
+
+# The tools are slow, so each part gets a process of its own.
+PARTS = {
+    **{f"rows of {size}": [partial(verifications, size, dtype)] for size, dtype in ROWS},
+    "drafts": [partial(drafts_and_layouts, turn, *row) for turn, row in enumerate(ROWS)],
+    "general": [general_kernels, small_ops],
+    "others": [corners, shards_and_sglang, heads_and_lists],
+}
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    for step in PARTS[sys.argv[2]]:
+        step()
+    torch.cuda.synchronize()
+    print("finished")

@@ -7,15 +7,20 @@ import sys
 
 import pytest
 
+from gpu.sanitizer_workload import PARTS
 from helpers import ROOT, environment, run_python
 
 pytestmark = pytest.mark.gpu
 
 
-def sanitize(tool, *arguments):
+@pytest.fixture(scope="module", autouse=True)
+def _built():
     if not shutil.which("compute-sanitizer"):
         pytest.skip("no compute-sanitizer")
     run_python("-m", "specdec_jit", "build")
+
+
+def sanitize(tool, *arguments):
     # initcheck has to see what torch's kernels write.
     watched = [] if tool == "initcheck" else ["--kernel-name=kns=specdec"]
     options = [f"--tool={tool}", "--show-backtrace=no", "--print-limit=0", *watched]
@@ -33,10 +38,11 @@ def sanitize(tool, *arguments):
 
 
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck", "synccheck"])
-def test_the_kernels_are_clean(tool):
+@pytest.mark.parametrize("part", PARTS)
+def test_the_kernels_are_clean(part, tool):
     # synccheck 2025.3 itself faults on even a minimal kernel with an mbarrier in clusters of 16.
     most_blocks = "8" if tool == "synccheck" else "0"
-    output = sanitize(tool, ROOT / "tests/gpu/sanitizer_workload.py", most_blocks)
+    output = sanitize(tool, ROOT / "tests/gpu/sanitizer_workload.py", most_blocks, part)
     if tool == "initcheck":  # torch's own topk does not pass
         _, ours, report = output.partition("specdec")
         assert "SUMMARY" in output and not ours, report[:6000]
