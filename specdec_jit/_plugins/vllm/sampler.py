@@ -16,11 +16,13 @@ from .slots import (
     COPIED,
     UNKNOWN,
     VLLM_FILTERS,
+    VLLM_OVERWRITES,
     VLLM_SAMPLES,
     VLLM_SCORES,
     WE_PENALISE,
     Slots,
     bits_of,
+    settle_overwrites,
 )
 from .step import Step
 
@@ -81,6 +83,10 @@ class Plugin:
         ):
             return None
 
+        if used & VLLM_OVERWRITES:
+            if settle_overwrites(routes):
+                self.samplers.calls.overwrite(batch.logits, batch)
+            used = bits_of(routes)
         if used & WE_PENALISE:
             self.slots.penalties.catch_up(batch.slots)
         step = Step(self.samplers, self.slots, self.faults, batch, q, used, self.teacher)
@@ -104,5 +110,7 @@ class Plugin:
 
     def _warm_up(self, batch: Batch, q: DraftRows, stock: Stock) -> None:
         Step(self.samplers, self.slots, self.faults, batch, q, 0, self.teacher).warm_up()
+        if self.samplers.state.knows_overwrites:
+            self.samplers.calls.overwrite(batch.logits.clone(), batch, warms_up=True)
         if self.samplers.state.has_own_draws or self.samplers.has_unknowns():
             stock(batch.logits, batch.inputs)  # so that it too is compiled, and its memory counted

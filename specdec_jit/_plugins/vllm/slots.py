@@ -25,6 +25,7 @@ WE_SCORE = 128  # Our second launch gives the log-probabilities.
 UNKNOWN = 256  # The request uses what we do not know, so all of its steps are vLLM's.
 SAMPLES = 512
 NEEDS_Q = 1024  # It samples with no seed, so the drafts that we draw for it are not fixed ones.
+VLLM_OVERWRITES = 2048  # Its kernels ban tokens or force one, where possible in the batch's logits.
 COPIED = VLLM_EDITS | VLLM_FILTERS | VLLM_SAMPLES  # Any other request is verified in place.
 
 _FILTERS = "top_k", "top_p", "min_p"
@@ -58,6 +59,19 @@ def bits_of(routes: np.ndarray) -> int:
     return int(np.bitwise_or.reduce(routes))
 
 
+def settle_overwrites(routes: np.ndarray) -> bool:
+    """Return whether a step's overwrites can be made in place. If not, they get copies instead.
+
+    vLLM's kernels would reach all the batch's requests that have any, and some need their rows.
+    """
+    overwritten = routes & VLLM_OVERWRITES > 0
+    in_place = overwritten & (routes & COPIED == 0)
+    if (in_place == overwritten).all():
+        return True
+    routes[in_place] = routes[in_place] & ~WE_EDIT | VLLM_EDITS
+    return False
+
+
 class Slots:
     """vLLM keeps these settings in pinned host memory, which every block of a launch would read
     across the bus. So they are copied to the device whenever it has admitted requests."""
@@ -81,16 +95,9 @@ class Slots:
         # The fewer of these a launch has, the leaner its kernel.
         self.unfiltered = settings("temperature")
         self.filtered = settings("temperature", *_FILTERS)
-        self.edited = (
-            self.filtered
-            | settings("temperature", *_EDITS)
-            | {
-                "history": self.penalties.table,
-                "bias_ids": state.bias_ids,
-                "bias_values": state.bias_values,
-                "stop_tokens": state.stop_tokens,
-            }
-        )
+        self.edited = self.filtered | settings("temperature", *_EDITS)
+        self.edited["history"] = self.penalties.table
+        self._longest_lists: list[int] = []
         self.trusts_lists = True  # Otherwise all our drafts are verified as fixed ones.
         self.for_filtered_rows = settings("is_sampled")
         self.for_drafts = settings("draft_temperature", "draft_invariant", *_FILTERS, *_PENALTIES)
@@ -110,6 +117,7 @@ class Slots:
     def update(self) -> None:
         """Take in the requests that vLLM has admitted, with one copy and at most one launch."""
         self._copy_settings()
+        self._narrow_lists()
         self.routes = routes = self._choose_routes()
         records = self._records
         records["is_penalised"], records["is_scored"] = routes & WE_PENALISE, routes & WE_SCORE
@@ -135,6 +143,18 @@ class Slots:
         for name, values in numbers.items():
             records[name] = values
 
+    def _narrow_lists(self) -> None:
+        """A launch takes shared memory for the whole width of vLLM's tables that it is given."""
+        longest = self._records["list_lengths"].max(0, initial=1).tolist()
+        if longest != self._longest_lists:
+            state, (biases, stops) = self._state, longest
+            self._longest_lists = longest
+            self.edited |= {
+                "bias_ids": state.bias_ids[:, :biases],
+                "bias_values": state.bias_values[:, :biases],
+                "stop_tokens": state.stop_tokens[:, :stops],
+            }
+
     def _choose_routes(self) -> np.ndarray:
         state, records, needs = self._state, self._records, self._state.needs()
         is_sampled, top, mode = records["is_sampled"] > 0, needs.top_logprobs, state.logprobs_mode
@@ -143,8 +163,14 @@ class Slots:
         # whether it does.
         stock = needs.own_sampler | (needs.seed & is_sampled & state.has_own_draws)
 
+        # Raw log-probabilities need the rows as they were. vLLM forces a token after its other
+        # edits, so none of ours may be able to undo that.
+        is_mild = ~needs.biases & (np.abs(np.log2(records["repetition_penalty"])) < 8)
+        needs_copy = (top >= 0) | needs.chosen_logprobs | (needs.thinking_budget & ~is_mild)
+        vllm_edits = needs.other_edits | (needs.overwrites & needs_copy)
+
         we_score = (top >= 0) & (top <= self.most_listed)
-        we_score &= ~(needs.chosen_logprobs | needs.other_edits | stock)
+        we_score &= ~(needs.chosen_logprobs | vllm_edits | stock)
         # Under batch invariance, a token's value has the bits that vLLM gives it within a prompt.
         we_score &= mode.endswith("logprobs") and not state.is_batch_invariant
         we_score &= not state.returns_masks
@@ -155,10 +181,10 @@ class Slots:
         vllm_filters |= state.returns_masks
 
         routes = (needs.biases | needs.penalties) * WE_EDIT
-        routes[needs.other_edits] = VLLM_EDITS
+        routes[vllm_edits] = VLLM_EDITS
         routes[vllm_filters], routes[stock] = VLLM_FILTERS, VLLM_SAMPLES
         unknown = needs.unknown if self._calls.can_edit else needs.unknown | (routes & COPIED > 0)
         routes |= (filters & is_sampled) * WE_FILTER | unknown * UNKNOWN
         routes |= is_sampled * SAMPLES | (is_sampled & ~needs.seed & self.trusts_lists) * NEEDS_Q
-        routes |= needs.penalties * WE_PENALISE
+        routes |= needs.penalties * WE_PENALISE | needs.overwrites * VLLM_OVERWRITES
         return routes | we_score * WE_SCORE | vllm_scores * VLLM_SCORES

@@ -25,6 +25,7 @@ from specdec_jit._plugins.vllm import hooks
 
 DRAFTS = 3
 THINK, END_THINK = 1, 2
+OVERWRITING = {"allowed_token_ids", "_bad_words_token_ids", "thinking_token_budget"}
 SCALES_DRAFTS = hasattr(SpeculativeConfig, "draft_temperature_scale")
 
 
@@ -125,6 +126,7 @@ class Step:
         runner.sampler.apply_staged_writes()
 
         self.requests = requests
+        self.overwrites = any(OVERWRITING & request.settings.keys() for request in requests)
         self.slots = np.array(list(states.req_id_to_index.values()))
         shape = len(requests), DRAFTS + 1, states.vocab_size
         self.target = self._likely_rows(shape, dtype) if logits is None else logits
@@ -191,7 +193,9 @@ class Step:
             sampler, more = self.runner.rejection_sampler, [self.runner.speculator.draft_logits]
         is_replaced = type(sampler).__module__.startswith("specdec_jit")
         call = (type(sampler).__base__ if stock and is_replaced else type(sampler)).__call__
-        return call(sampler, self.logits, self.batch, *more, **keywords)
+        # The plugin may edit its logits, and so gets those of no other call.
+        logits = self.logits.clone() if self.overwrites else self.logits
+        return call(sampler, logits, self.batch, *more, **keywords)
 
     def advance(self, output):
         """Add the tokens to the texts as the model runner does. The logits and drafts repeat."""

@@ -9,7 +9,8 @@ from specdec_jit._plugins.vllm import part
 
 ROUTES = [
     ("plugin", {"top_k": 3, "presence_penalty": 1.0, "logit_bias": {3: 1.0}, "logprobs": 2}),
-    ("mixed", {"allowed_token_ids": [1, 2]}),
+    ("plugin", {"allowed_token_ids": [1, 2], "thinking_token_budget": 5}),
+    ("mixed", {"allowed_token_ids": [1, 2], "logprobs": 2}),
     ("mixed", {"logprob_token_ids": [1, 2]}),
     ("engine", {"watermarking": True}),
 ]

@@ -11,6 +11,7 @@ from steps import (
     DRAFTS,
     END_THINK,
     SCALES_DRAFTS,
+    THINK,
     Request,
     Step,
     load,
@@ -162,6 +163,37 @@ def test_a_grammar_that_allows_only_a_stop_token_overrides_the_minimum_length():
     only_a_stop = torch.eye(SIZE, device=DEVICE)[2].log().expand(1, DRAFTS + 1, SIZE)
     step = Step(attached(), [Request(own, 0)], logits=only_a_stop)
     assert texts(assert_equal_to_stock(step)) == [[2]]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("neighbour", [{}, LOGPROBS[1], LOGPROBS[1] | EDITS[4]], ids=len)
+def test_bans_and_forced_tokens_need_no_copy(dtype, neighbour, launches):
+    """That is unless one of the requests that have any needs its rows as they were."""
+    allowed, banned, forced = EDITS[2], EDITS[4], EDITS[5]
+    extras = (
+        allowed | EDITS[0] | EDITS[1],
+        banned | EDITS[3],
+        forced | allowed | EDITS[0],
+        neighbour,
+    )
+    step = Step(attached(), [Request(GREEDY | own) for own in extras], dtype)
+    launches.clear()
+    assert texts(assert_equal_to_stock(step))[2][0] == END_THINK
+    assert ("copy" in launches) == (len(neighbour) == 2)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        {"logit_bias": {END_THINK: -INF}},
+        {"min_tokens": 3, "stop_token_ids": [END_THINK]},
+        {"repetition_penalty": 1e12},
+    ],
+    ids=lambda edit: next(iter(edit)),
+)
+def test_no_edit_undoes_a_thinking_budget(edit):
+    request = Request(GREEDY | EDITS[5] | edit, prompt=(END_THINK, THINK, 5, 6, 7, 8, 9))
+    assert texts(assert_equal_to_stock(Step(attached(), [request])))[0][0] == END_THINK
 
 
 def test_a_prompt_may_hold_ids_outside_the_vocabulary():
@@ -339,7 +371,8 @@ def launches(monkeypatch):
 
 def test_only_the_requests_that_need_it_are_copied(launches):
     custom = EvenIds()
-    requests = [Request(GREEDY | own) for own in ({}, EDITS[-1], EDITS[0], EDITS[2], EDITS[5], {})]
+    extras = {}, EDITS[-1], EDITS[0], EDITS[2] | EDITS[-1], EDITS[5], {}
+    requests = [Request(GREEDY | own) for own in extras]
     step = Step(attached(custom_logits_processors=[custom]), requests)
     assert END_THINK in texts(assert_equal_to_stock(step))[4]
     assert launches == [*LOADING, "admit", "catch_up", "verify", "copy", "verify"]

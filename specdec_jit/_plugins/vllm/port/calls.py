@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -80,6 +80,29 @@ class Calls:
             logits = processor.apply(logits, context)
         self._sampler.thinking_budget_state.apply(logits, context)
         return logits
+
+    def overwrite(self, logits: Tensor, batch: Batch, warms_up: bool = False) -> None:
+        """Apply allowed ids, bad words and thinking budgets to a whole batch's logits, in place.
+
+        They only overwrite logits, with -inf or a huge value, so they need no float32 copy.
+        """
+        inputs, slots = cast(Any, batch.inputs), batch.slots_np
+        biases, _, bad_words, *_ = self._sampler.logits_processors
+        if warms_up or biases.num_allowed_token_ids.np[slots].any():
+            # Without biases and stop tokens, which are ours, it does not read the positions.
+            none = logits.new_zeros(self._requests.max_num_reqs, dtype=torch.int32)
+            resolve_name(GPU + "sample.logit_bias:apply_logit_bias")(
+                *(logits, batch.row_slots, inputs.positions),
+                *(biases.num_allowed_token_ids.gpu, biases.allowed_token_ids.gpu),
+                *(none, biases.logit_bias_token_ids.gpu, biases.logit_bias.gpu),
+                *(none, none, none, biases.stop_token_ids.gpu),
+            )
+        context = self._context(
+            *(batch.slots, slots, batch.row_slots, inputs.expanded_local_pos),
+            *(inputs.input_ids[inputs.logits_indices], None, None),
+        )
+        bad_words.apply(logits, context)
+        self._sampler.thinking_budget_state.apply(logits, context)
 
     def scale_and_filter(self, logits: Tensor, rows: Rows) -> Tensor:
         *_, filtered = (stage(logits, rows.row_slots, rows.slots_np) for stage in self._stages)

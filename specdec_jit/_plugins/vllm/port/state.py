@@ -21,6 +21,8 @@ class Needs(NamedTuple):
 
     biases: np.ndarray  # or a minimum length
     penalties: np.ndarray
+    overwrites: np.ndarray  # allowed ids, bad words or a thinking budget
+    thinking_budget: np.ndarray
     other_edits: np.ndarray
     any_processing: np.ndarray
     top_logprobs: np.ndarray  # how many, or -1 for no log-probabilities at all
@@ -62,6 +64,8 @@ class State:
 
         self._editors = [*sampler.logits_processors, sampler.thinking_budget_state]
         self._edits = np.zeros((len(self._editors), self.slots), bool)
+        # The trial does not show what these processors do to logits of 16 bits.
+        self.knows_overwrites = names.VLLM.is_tested()
         self._is_new = np.zeros(self.slots, bool)
         self.is_unknown = np.zeros(self.slots, bool)
 
@@ -91,16 +95,26 @@ class State:
     def needs(self) -> Needs:
         sampler, biases, states = self._sampler, self._biases, self._states
         # Where a grammar allows only stop tokens, vLLM lifts the minimum length.
-        others = (biases.num_allowed_token_ids.np > 0) | (biases.restore_when_all_masked.np > 0)
+        others = biases.restore_when_all_masked.np > 0
+        allows_some, lists = biases.num_allowed_token_ids.np > 0, self._edits[0]
+        overwrites = allows_some | self._edits[-1]
+        if self.knows_overwrites:
+            overwrites |= self._edits[2]
+            others |= self._edits[3:-1].any(0)
+            lists = lists & (biases.num_logit_bias.np + biases.num_stop_token_ids.np > 0)
+        else:
+            others |= overwrites | self._edits[2:].any(0)
         own_sampler = np.zeros_like(others)
         if hasattr(sampler, "watermarking"):
             own_sampler |= sampler.watermarking.np & (states.temperature.np != 0)
         if sampler.trace_replay_state is not None:
             own_sampler |= sampler.trace_replay_state.trace_len.np > 0
         return Needs(
-            biases=self._edits[0],
+            biases=lists,
             penalties=self._edits[1],
-            other_edits=others | self._edits[2:].any(0),
+            overwrites=overwrites,
+            thinking_budget=self._edits[-1],
+            other_edits=others,
             any_processing=sampler.needs_logits_processing,
             top_logprobs=states.num_logprobs,
             chosen_logprobs=sampler.logprob_token_ids_state.num_token_ids.np > 0,
