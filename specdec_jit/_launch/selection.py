@@ -40,13 +40,13 @@ def _calls_in_vllm(dtype: str, size: int) -> Calls:
 
 
 def _calls_in_sglang(dtype: str, size: int) -> Calls:
-    """SGLang widens the target's logits. Its dense q may be in any form, whatever the model is."""
+    """Some steps get the target's logits in float32. A dense q may be in any form."""
     yield from (("propose", PROPOSAL, _packing(own, size)) for own in ("float32", dtype))
     edited = (own for own in EDITED_CHAINS if not own & FEATURES["sampled_drafts"])
     for features in (*EXACT_CHAINS, *edited, *MATCHED_TREES, DESCRIPTION):
         yield "verify", features, _packing("float32", size)
-        if features & FEATURES["sampled_drafts"]:
-            yield "verify", features, "any_row"
+        has_dense_q = features & FEATURES["sampled_drafts"]
+        yield "verify", features, "any_row" if has_dense_q else _packing(dtype, size)
 
 
 # Each engine has a module of its own name and the draft head, beside those of its calls.

@@ -24,6 +24,7 @@ from .port import (
     Scoring,
     Server,
     Stages,
+    StepLogits,
     Wanted,
     share_with_other_ranks,
 )
@@ -45,6 +46,8 @@ class Plugin:
         self.drafter: Drafter | None = None
         self.scoring: Scoring | None = None
         self.counters = Counters()
+        self.narrow_dtype: torch.dtype | None = None  # of the logits that we keep from widening
+        self._logits, self._bias_lists = StepLogits(), edits.BiasLists()
         self._wanted: Wanted | None = None  # this step's log-probabilities, if we can give them
         self._scores: Scores | None = None
         self._postponed: Stages | None = None
@@ -74,15 +77,16 @@ class Plugin:
 
     def _verify_each(self, server: Server, draftings: list[dict[str, Any]]) -> None:
         size, device = server.vocabulary_size, server.device
-        logits, ids = (
-            torch.zeros(2, size, device=device),
-            torch.zeros(1, 2, dtype=torch.int64, device=device),
-        )
+        rows = [torch.zeros(2, size, device=device)]
+        rows += [rows[0].to(self.narrow_dtype)] if self.narrow_dtype else []
+        ids = torch.zeros(1, 2, dtype=torch.int64, device=device)
         links = (ids.new_tensor([[1, -1]]), ids - 1) if "tree" in server.kinds_of_drafts() else None
         penalised = {"presence_penalty": 1} | history_fields(TokenHistory(1, size, device))
         assert self.faults is not None
         with warm_up():
-            for drafting, settings in product(draftings, ({}, {"top_k": 2}, penalised)):
+            for logits, drafting, settings in product(
+                rows, draftings, ({}, {"top_k": 2}, penalised)
+            ):
                 call = Call(logits, ids, settings | {"seed": 0, "offset": 0}, drafting, links)
                 tree_outputs(verify(call), 2, self.faults)
                 if self.scoring is not None and can_be_scored(call):
@@ -92,16 +96,18 @@ class Plugin:
         """A step begins here."""
         scoring = self.scoring if self.is_active else None
         self._wanted, self._scores = scoring.wanted_in(step) if scoring else None, None
+        if self.narrow_dtype is not None:
+            self._logits = StepLogits(args[0])
         return stock(step, *args, **keywords)
 
     def run_stages(self, stock: Stock, *args: Any, **keywords: Any) -> Any:
-        stages = self.release.stages(args, keywords) if self.is_active else None
+        stages = self.release.stages(args, keywords, self._logits) if self.is_active else None
         if stages is None:
             self._is_edited = True
-            return stock(*args, **keywords)
+            return self._logits.call(stock, *args, **keywords)
         edits.apply_what_cannot_wait(stages)
         self._postponed, self._is_edited = stages, stages.has_edited
-        return stages.result
+        return stages.logits, stages.info
 
     def accept(self, name: str, stock: Stock, *args: Any, **keywords: Any) -> Any:
         stages, self._postponed = self._postponed, None
@@ -109,16 +115,17 @@ class Plugin:
         self._has_served, self._scores = call is not None, None
         if call is None or self.faults is None:
             if stages is not None:
-                edits.apply_the_rest(stages, self.release.logits_of(name, args, keywords))
-            return stock(*args, **keywords)
+                edits.apply_the_rest(stages)
+            return self._logits.call(stock, *args, **keywords)
         if self.drafter is not None:
             call = self.drafter.with_q(call)
         option = self._logprobs_for(call, name, args, keywords)
         if stages is not None:
             # Only our scaled log-probabilities see the edits of our launch.
             if stages.has_logprobs and not (option and option.of == "scaled"):
-                edits.apply_the_rest(stages, call.logits)
-            self._is_edited, call = stages.has_edited, edits.with_the_rest(stages, call)
+                edits.apply_the_rest(stages)
+            call = edits.with_the_rest(stages, call, self._bias_lists)
+            self._is_edited = stages.has_edited
         result = verify(call, option or False)
         if option:
             self._scores = scores_of(result, call)
@@ -153,8 +160,11 @@ class Plugin:
             self.drafter.forget_step()
         if self.heads is not None:
             self.heads.note_step()
+        logits, self._logits = self._logits, StepLogits()
         if wanted is not None and scores is not None:
             return wanted.commit(scores, stock, step, *args, **keywords)
+        if Committed.of(step).has_logprobs:
+            return logits.call(stock, step, *args, **keywords)
         return stock(step, *args, **keywords)
 
     def forget_route(self) -> None:

@@ -49,9 +49,9 @@ def _start(plugin: Plugin, scheduler: Any) -> None:
         server = port.Server(scheduler)
     except Exception as error:
         return SGLANG.decline(SGLANG.explain(error))
-    refusal = ""
+    refusal, target = "", None
     try:
-        prepare(plugin, server)
+        target = prepare(plugin, server)
     except BuildError:
         raise
     except Exception as error:
@@ -61,6 +61,8 @@ def _start(plugin: Plugin, scheduler: Any) -> None:
     if refusal:
         SGLANG.decline(refusal)
     elif server.verifies():
+        if target is not None:
+            target.install()
         plugin.heads = heads = Heads(SGLANG.log, keep_setting())
         if processors := server.draft_processors() if keep_setting() else None:
             processors.install(heads)
@@ -95,13 +97,16 @@ def _begin_serving(plugin: Plugin, server: port.Server, heads: Heads) -> None:
         SGLANG.announce(drafting_work(draws, tunes=draws) + heads.work())
 
 
-def prepare(plugin: Plugin, server: port.Server) -> None:
-    """Raises whatever makes the plugin decline this server."""
+def prepare(plugin: Plugin, server: port.Server) -> port.TargetProcessors | None:
+    """Raises whatever makes the plugin decline this server, and changes nothing in it."""
     server.check()
     plugin.release.check_options()
-    if server.verifies():
-        is_tested = SGLANG.is_tested()
-        plugin.scoring = port.Scoring() if is_tested else None
-        plugin.warm_up(server)
-        if not is_tested:
-            trial.compare(plugin, server)
+    if not server.verifies():
+        return None
+    is_tested, target = SGLANG.is_tested(), server.target_processors()
+    plugin.scoring = port.Scoring() if is_tested else None
+    plugin.narrow_dtype = target and target.dtype
+    plugin.warm_up(server)
+    if not is_tested:
+        trial.compare(plugin, server)
+    return target

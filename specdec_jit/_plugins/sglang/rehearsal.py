@@ -17,10 +17,10 @@ check_names, is_allowed = port.Release, port.is_allowed
 @contextmanager
 def made_up_server(
     dtype: torch.dtype, size: int, device: torch.device
-) -> Iterator[Callable[[], None]]:
+) -> Iterator[Callable[[], object]]:
     """Yield a function that raises whatever would make the plugin decline this server.
 
-    The dtype does not matter, as SGLang widens the logits.
+    The dtype does not matter, as SGLang's own verification always gets float32.
     """
     os.environ[SWITCH] = "1"
     with port.made_up_scheduler(size, device) as scheduler:

@@ -46,7 +46,7 @@ def server(plugin, monkeypatch):
         torch.compiler.set_stance("force_eager"),
     ):
         plugin.is_active, plugin.faults = True, Faults(torch.get_default_device())
-        plugin.scoring = Scoring()
+        plugin.scoring, plugin.narrow_dtype = Scoring(), None
         yield lambda **options: get_context().override("test", **options)
 
 

@@ -18,6 +18,9 @@ class Probe(sglang.Probe):
     def heads(self, _):
         return self.plugin.heads.work()
 
+    def narrow_dtype(self, _):
+        return str(self.plugin.narrow_dtype)
+
     def totals(self, _):
         return self.plugin.counters.totals()._asdict()
 

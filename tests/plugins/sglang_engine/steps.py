@@ -126,7 +126,7 @@ class Step:
     def run_stages(self):
         mask = None if self.mask is None else GrammarMask(Grammar, self.mask.flatten(0, 1))
         with mock.patch.object(sampling_pipeline, "build_verify_grammar_mask", lambda **_: mask):
-            self.step.adjust(self.output, host_tree=mask, barrier=None)
+            self.logits, _ = self.step.adjust(self.output, host_tree=mask, barrier=None)
 
     def commit(self):
         return self.step.commit(self.accept, logits_output=self.output)

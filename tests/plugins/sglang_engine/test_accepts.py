@@ -111,7 +111,7 @@ def test_edits_in_the_launch_equal_those_of_sglangs_stages(kind, with_bias, plug
     assert torch.equal(texts[0], texts[1].masked_fill(is_cut, -1))
     assert (texts[0][:, 1] >= 0).sum() > 5 and (texts[0][:, 2] >= 0).any()
     is_untouched = [torch.equal(step.logits, logits.flatten(0, 1)) for step in steps]
-    assert is_untouched == [not with_bias, False]
+    assert is_untouched == [True, False]
     assert not plugin.faults.tensor.any()
 
 

@@ -39,9 +39,9 @@ def start(device, kind="chain", algorithm=None, model=None, **more):
     algorithm = algorithm or ALGORITHMS.get(kind, "EAGLE" if kind in TREES else "DSPARK")
     scheduler = Fields(
         spec_algorithm=SpeculativeAlgorithm[algorithm],
-        tp_worker=Fields(model_runner=Fields(device=device, model=model)),
+        tp_worker=Fields(model_runner=Fields(device=device, model=model or torch.nn.Module())),
         draft_worker=Fields(),
-        model_config=Fields(vocab_size=3000),
+        model_config=Fields(vocab_size=3000, dtype=torch.bfloat16),
     )
     vars(scheduler).update(more)
     hook(lambda _: None, scheduler)

@@ -117,6 +117,11 @@ def test_the_drafter_reads_a_small_copy_of_the_head(engine):
         )
 
 
+def test_the_targets_logits_are_not_widened(engine):
+    is_widened = engine.name in ("block_rule", "dflash", "dspark")
+    assert engine.ask("narrow_dtype") == ("None" if is_widened else "torch.bfloat16")
+
+
 def test_the_plugin_draws_and_tunes_the_drafts_of_chains(engine):
     generate(engine, "plugin", made_up.prompts(32, 20), [{"temperature": 2.0}] * 32, 48)
     scales = engine.ask("scales")

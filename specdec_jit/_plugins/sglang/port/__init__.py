@@ -6,15 +6,16 @@ Making a `Release` checks all that the hooks will read later, and raises if SGLa
 from .calls import Call, Committed, Release
 from .drafting import Admitted, DraftRequest, Pool
 from .heads import DraftProcessors
+from .logits import StepLogits, TargetProcessors
 from .made_up import MadeUp, made_up_scheduler
 from .names import ACCEPTS, ADJUST, COMMIT, SGLANG, STAGES
 from .scores import Scores, Scoring, Wanted
 from .server import Server, around, before_and_after_start, is_allowed, share_with_other_ranks
-from .stages import PenaltyTables, Stages
+from .stages import Biases, PenaltyTables, Stages
 
 __all__ = [
-    "ACCEPTS", "ADJUST", "COMMIT", "SGLANG", "STAGES", "Admitted", "Call", "Committed",
+    "ACCEPTS", "ADJUST", "COMMIT", "SGLANG", "STAGES", "Admitted", "Biases", "Call", "Committed",
     "DraftProcessors", "DraftRequest", "MadeUp", "PenaltyTables", "Pool", "Release", "Scores",
-    "Scoring", "Server", "Stages", "Wanted", "around", "before_and_after_start", "is_allowed",
-    "made_up_scheduler", "share_with_other_ranks",
+    "Scoring", "Server", "Stages", "StepLogits", "TargetProcessors", "Wanted", "around",
+    "before_and_after_start", "is_allowed", "made_up_scheduler", "share_with_other_ranks",
 ]  # fmt: skip

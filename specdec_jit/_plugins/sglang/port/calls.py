@@ -10,6 +10,7 @@ from torch import Tensor
 from ...._types.probs import LONGEST_LIST, SparseProbs
 from ...core import guard
 from . import names
+from .logits import StepLogits
 from .names import KNOWN, SGLANG
 from .stages import Stages
 
@@ -94,7 +95,7 @@ class Release:
             self._context.get_spec()
         )
 
-    def stages(self, args: tuple[Any, ...], keywords: Given) -> Stages | None:
+    def stages(self, args: tuple[Any, ...], keywords: Given, wide: StepLogits) -> Stages | None:
         """Return them if they can be left to the launch of an accept that we will serve."""
         given = self._calls[names.STAGES].read(args, keywords)
         if given is None or self._fields[names.STEP].are_set_in(step := given["self"]):
@@ -110,9 +111,10 @@ class Release:
         is_watermarked = step.watermark is not None
         if has_later_stage or is_watermarked or not (reaches_a_hook and self._serves(info, batch)):
             return None
-        if self._fields[names.PENALTY_ROWS].are_set_in(info.penalties):
+        records = {names.PENALTY_ROWS: info.penalties, names.BIAS_ROWS: info.logit_bias}
+        if any(self._fields[name].are_set_in(own) for name, own in records.items()):
             return None
-        return Stages(step, given["logits"], given["grammar_mask"])
+        return Stages(step, given["logits"], given["grammar_mask"], wide)
 
     def accept(self, name: str, args: tuple[Any, ...], keywords: Given) -> Call | None:
         """Return None for a call that is SGLang's to serve."""
@@ -120,10 +122,6 @@ class Release:
         if given is None or not self._serves(given["sampling_info"], given.get("batch")):
             return None
         return self._readers[name](given, given["sampling_info"])
-
-    def logits_of(self, name: str, args: tuple[Any, ...], keywords: Given) -> Tensor:
-        given = self._calls[name].bind(args, keywords)
-        return given["target_logits" if name == names.DSPARK else "next_token_logits"]
 
     def sampling_info_of(self, name: str, args: tuple[Any, ...], keywords: Given) -> object:
         return self._calls[name].bind(args, keywords)["sampling_info"]

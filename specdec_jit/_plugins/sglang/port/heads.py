@@ -58,7 +58,7 @@ class DraftProcessors:
 
         def get_logits(*args: Any, **keywords: Any) -> Tensor:
             given = call.read(args, keywords)
-            if given is None or not _is_plain(given["lm_head"]):
+            if given is None or not is_plain(given["lm_head"]):
                 return stock(*args, **keywords)
             weight, buffer = (
                 given["lm_head"].weight,
@@ -119,7 +119,7 @@ def _across(group: Any, use: Projection) -> Projection:
     return use._replace(rank=group.rank_in_group, gather=lambda own: group.all_gather(own, 0))
 
 
-def _is_plain(head: Any) -> bool:
+def is_plain(head: Any) -> bool:
     """A quantised head is already cheap, and an adapter changes the logits by request."""
     method = type(getattr(head, "quant_method", None)).__name__
     is_unquantised = method == "NoneType" or method.startswith("Unquantized")

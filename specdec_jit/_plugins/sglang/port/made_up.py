@@ -33,7 +33,9 @@ def made_up_scheduler(size: int, device: torch.device) -> Iterator[Any]:
     ):
         yield SimpleNamespace(
             spec_algorithm=resolve_name(_EAGLE),
-            tp_worker=SimpleNamespace(model_runner=SimpleNamespace(device=device.type)),
+            tp_worker=SimpleNamespace(
+                model_runner=SimpleNamespace(device=device.type, model=torch.nn.Module())
+            ),
             draft_worker=SimpleNamespace(),
             model_config=SimpleNamespace(vocab_size=size),
         )

@@ -42,6 +42,7 @@ FACTS = SAMPLING + "sampling_batch_info:SamplingFacts"
 STEP = SAMPLING + "sampling_pipeline:VerifyStep"
 ROWS = SAMPLING + "verify_rows:VerifyRows"
 PENALTY_ROWS = SAMPLING + "penalties:PenaltyRows"
+BIAS_ROWS = SAMPLING + "logit_bias:LogitBiasRows"
 BLOCK = SPECULATIVE + "dspark_components.dspark_draft:DraftBlockResult"
 TREE = SPECULATIVE + "eagle_info:EagleVerifyInput"
 
@@ -89,6 +90,7 @@ KNOWN = {
     ),
     STEP: ("batch rows watermark", ""),
     PENALTY_ROWS: ("pool batch_size rows penalty_indices", "kinds"),
+    BIAS_ROWS: ("rows token_ids values", ""),
     BLOCK: (
         "corrected_logits temperatures greedy_draft vocab_shard",
         "draft_tokens greedy_mask noise",
@@ -121,5 +123,5 @@ ARGMAX_PARAMETERS = "next_token_logits positions draft_tokens draft_token_column
 # The methods that the port calls, with the parameters that it gives them in this order.
 CALLED = {
     PENALTY_ROWS + ".apply_verify": "self logits verify_rows",
-    SAMPLING + "logit_bias:LogitBiasRows.apply": "self logits rows_per_request",
+    BIAS_ROWS + ".apply": "self logits rows_per_request",
 }

@@ -15,6 +15,7 @@ from . import names
 from .calls import rule_of
 from .drafting import Blocks, Chains, Pool
 from .heads import DraftProcessors
+from .logits import TargetProcessors
 
 _CONTEXT, _HOOKS = "sglang.srt.runtime_context:", "sglang.srt.plugins.hook_registry:"
 
@@ -128,6 +129,15 @@ class Server:
         with suppress(Exception):
             return DraftProcessors(self._scheduler)
         return None
+
+    def target_processors(self) -> TargetProcessors | None:
+        """Return None if some step could go from the logits to tokens without reaching a hook."""
+        if self.kinds_of_drafts() not in (["chain"], ["tree"]) or not names.SGLANG.is_tested():
+            return None
+        graphs = resolve_name("sglang.srt.environ:envs").SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH
+        if graphs.get() or resolve_name(_CONTEXT + "get_exec")().kernel.enable_nvidia_megakernel:
+            return None
+        return TargetProcessors.of(self._scheduler)
 
     def drafting(self, processors: DraftProcessors | None) -> tuple[Chains | Blocks, Pool] | None:
         """Return None if SGLang is to go on drawing its own drafts."""

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from .logits import StepLogits
+
 
 class PenaltyTables(NamedTuple):
     """SGLang's own, under the names that the export `sglang_penalties` gives them."""
@@ -16,19 +18,32 @@ class PenaltyTables(NamedTuple):
     indices: Tensor  # the row of each in the tables
 
 
+class Biases(NamedTuple):
+    """The entries of all the batch's requests, in the order of those."""
+
+    rows: Tensor
+    token_ids: Tensor
+    values: Tensor
+
+
 class Stages:
     """Each of them is applied at most once, and then counts as absent."""
 
-    def __init__(self, step: Any, logits: Tensor, grammar_mask: Any) -> None:
-        info, self._rows = step.batch.sampling_info, step.rows
+    def __init__(self, step: Any, logits: Tensor, grammar_mask: Any, wide: StepLogits) -> None:
+        self.info = info = step.batch.sampling_info
         self._penalties, self._bias, self._mask = info.penalties, info.logit_bias, grammar_mask
-        self.logits, self.result = logits, (logits, info)
+        self._rows, self._wide, self.logits = step.rows, wide, logits
         self.nodes: int = step.rows.width
         self.has_logprobs: bool = step.batch.return_logprob
         self.has_edited = False
+        requests = () if self._bias is None else step.batch.reqs
+        self.most_biases = max(
+            (len(own.sampling_params.logit_bias or ()) for own in requests), default=0
+        )
 
-    def has_biases(self) -> bool:
-        return self._bias is not None
+    def biases(self) -> Biases | None:
+        own = self._bias
+        return None if own is None else Biases(own.rows, own.token_ids, own.values)
 
     def penalty_tables(self) -> PenaltyTables | None:
         own = self._penalties
@@ -43,20 +58,21 @@ class Stages:
         """For each row, a bit or a bool for each token."""
         return None if self._mask is None else self._mask.vocab_mask
 
-    def apply_penalties(self, logits: Tensor) -> None:
+    def apply_penalties(self) -> None:
         if self._penalties is not None:
-            self._penalties.apply_verify(logits, self._rows)
-            self.has_edited = True
+            self._penalties.apply_verify(self._logits_to_edit(), self._rows)
         self._penalties = None
 
-    def apply_biases(self, logits: Tensor) -> None:
+    def apply_biases(self) -> None:
         if self._bias is not None:
-            self._bias.apply(logits, self.nodes)
-            self.has_edited = True
+            self._bias.apply(self._logits_to_edit(), self.nodes)
         self._bias = None
 
-    def apply_grammar(self, logits: Tensor) -> None:
+    def apply_grammar(self) -> None:
         if self._mask is not None:
-            self._mask.apply(logits)
-            self.has_edited = True
+            self._mask.apply(self._logits_to_edit())
         self._mask = None
+
+    def _logits_to_edit(self) -> Tensor:
+        self.logits, self.has_edited = self._wide.widened(self.logits), True
+        return self.logits
