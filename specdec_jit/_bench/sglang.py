@@ -27,6 +27,7 @@ def start(args: argparse.Namespace, folder: Path, variant: str) -> "Sglang":
     if args.made_up:
         options |= made_up.sglang_arguments(args.made_up, folder)
     if args.together:
+        options["sleep_on_idle"] = True  # Otherwise the idle engines take the host from this one.
         options["max_running_requests"] = requests = max(args.batches)
         options["max_total_tokens"] = requests * (args.tokens + _CACHED_TOKENS_A_REQUEST)
     ServerArgs.add_cli_args(parser := argparse.ArgumentParser(prog="SGLang"))
