@@ -30,13 +30,13 @@ WINDOWED = {
 }
 
 
-def assert_same_text(target, drafter, **more):
+def assert_same_text(target, drafter, fresh=lambda target: target, **more):
     """Through both entry points. `drafter` is a model, or our own arguments."""
     own = drafter if isinstance(drafter, dict) else {"assistant_model": drafter, "drafts": 3}
-    expected = target.generate(**inputs(**more))
-    assert torch.equal(ours.generate(target, **inputs(**more), **own), expected)
+    expected = fresh(target).generate(**inputs(**more))
+    assert torch.equal(ours.generate(fresh(target), **inputs(**more), **own), expected)
     assert torch.equal(
-        target.generate(**inputs(**more), **own, custom_generate=ours.speculate), expected
+        fresh(target).generate(**inputs(**more), **own, custom_generate=ours.speculate), expected
     )
     return expected
 
@@ -83,8 +83,9 @@ def test_rotary_frequencies_that_follow_the_length(device, kind):
     assert_same_text(target, draft, eos_token_id=text[:, 8].tolist())
     assert_same_text(model("llama"), draft)
     for more in ({}, {"eos_token_id": text[0, 8].item()}, {"prompts": [[3, 1, 4, 1, 5] * 3]}):
-        assert_same_text(target, draft, **more)
-        assert_same_text(target, draft, **more, logits_processor=[lambda ids, scores: scores])
+        # After a long prompt, a dynamic model keeps the frequencies of its last call.
+        for processors in ([], [lambda ids, scores: scores]):
+            assert_same_text(target, draft, copy.deepcopy, **more, logits_processor=processors)
 
 
 @pytest.mark.parametrize("kind", ["llama", *WINDOWED])
