@@ -50,7 +50,7 @@ def test_each_corner_is_a_valid_request(op, corner, monkeypatch):
         return result
 
     monkeypatch.setattr(specdec_jit, "verify_chain", noting)
-    case = corners.case(op, corner, Shape(2, 3, 5000))
+    case = corners.case(op, corner, Shape(2, 3, 10_000))
     for name, run in case.runners.items():
         assert 1 <= case.quality(name, [run(case.inputs[0])])[1] <= (1 if op == "propose" else 4)
     assert len(statuses) == 2 * (op == "verify") and not any(map(torch.any, statuses))
