@@ -153,9 +153,10 @@ class Plugin:
                 "accepted the drafts without them. Unset SPECDEC_JIT_PLUGIN for this model."
             )
         wanted, scores, self._wanted, self._scores = self._wanted, self._scores, None, None
+        committed = Committed.of(step)
         if self.is_active and self.faults is not None:
             self.faults.report()
-            self._count(Committed.of(step), scores is not None)
+            self._count(committed, scores is not None)
         if self.drafter is not None:
             self.drafter.forget_step()
         if self.heads is not None:
@@ -163,7 +164,7 @@ class Plugin:
         logits, self._logits = self._logits, StepLogits()
         if wanted is not None and scores is not None:
             return wanted.commit(scores, stock, step, *args, **keywords)
-        if Committed.of(step).has_logprobs:
+        if committed.has_logprobs:
             return logits.call(stock, step, *args, **keywords)
         return stock(step, *args, **keywords)
 
