@@ -7,6 +7,7 @@
 
 #include "core/history.h"
 #include "core/views.h"
+#include "rules/drafts.h"
 #include "rules/settings.h"
 #include "rules/token_index.h"
 
@@ -57,42 +58,6 @@ struct alignas(16) Penalties {
 struct alignas(16) EditRoom {
   float logits[kTileSize];
   uint8_t counts[kTileSize];
-};
-
-// A request's nodes, as its edits see them.
-struct Drafts {
-  const Node* nodes;
-  int count;  // with the root
-  bool is_chain;
-
-  SPECDEC_INLINE int parent_of(int node) const { return is_chain ? node - 1 : nodes[node].parent; }
-
-  // The tokens of all but the root.
-  SPECDEC_INLINE Ids from_the_last() const {
-    return {reinterpret_cast<const char*>(&nodes[count - 1].token), 0, -int64_t(sizeof(Node))};
-  }
-
-  // The deepest of `node` and its ancestors that does not come after `limit`.
-  SPECDEC_INLINE int climb(int node, int limit) const {
-    if (is_chain) return lesser(node, limit);
-    SPECDEC_NO_UNROLL
-    while (node > limit) node = nodes[node].parent;
-    return node;
-  }
-
-  SPECDEC_INLINE bool is_shallower(int node, int depth) const {
-    if (is_chain) return node < depth;
-    SPECDEC_NO_UNROLL
-    for (; node > 0 && depth > 0; node = nodes[node].parent) --depth;
-    return depth > 0;
-  }
-
-  SPECDEC_INLINE int count_on_path(int node, int token) const {
-    int count = 0;
-    SPECDEC_NO_UNROLL
-    for (; node > 0; node = parent_of(node)) count += nodes[node].token == token;
-    return count;
-  }
 };
 
 // The edits of one request. A node's row also counts the drafts on the path to that node.

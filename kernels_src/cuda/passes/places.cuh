@@ -5,17 +5,21 @@
 
 namespace specdec::cuda {
 
-// A bit for each place whose logit is at least `bound`.
+// A bit for each place that passes the test.
+template <int kCount, class Test>
+SPECDEC_INLINE uint32_t places_where(Test test) {
+  return fold_values<kCount>([&](int i) { return test(i) ? 1u << i : 0; },
+                             [](uint32_t a, uint32_t b) { return a | b; });
+}
+
 template <class Logits>
 SPECDEC_INLINE uint32_t places_from(float bound, const Logits& logits) {
-  return fold_values<kLaneSize>([&](int i) { return logits[i] >= bound ? 1u << i : 0; },
-                                [](uint32_t a, uint32_t b) { return a | b; });
+  return places_where<kLaneSize>([&](int i) { return logits[i] >= bound; });
 }
 
 template <class Logits>
 SPECDEC_INLINE uint32_t places_at(float logit, const Logits& logits) {
-  return fold_values<kLaneSize>([&](int i) { return logits[i] == logit ? 1u << i : 0; },
-                                [](uint32_t a, uint32_t b) { return a | b; });
+  return places_where<kLaneSize>([&](int i) { return logits[i] == logit; });
 }
 
 // A bit for each of this lane's places. A run is one byte of the bitmask, so each four lanes
@@ -30,9 +34,8 @@ SPECDEC_INLINE uint32_t places_allowed(uint32_t word) {
 template <class Part>
 SPECDEC_INLINE uint32_t places_before_cut(const Part& part, int first_token, Cutoff cutoff) {
   const int last = cutoff.last_tie - first_token;
-  return fold_values<Part::kCount>(
-      [&](int i) { return part[i] != cutoff.logit || token_at(0, 0, i) <= last ? 1u << i : 0; },
-      [](uint32_t a, uint32_t b) { return a | b; });
+  return places_where<Part::kCount>(
+      [&](int i) { return part[i] != cutoff.logit || token_at(0, 0, i) <= last; });
 }
 
 // These are called by a whole warp. They clear the places of `lane` that hold certain tokens.
