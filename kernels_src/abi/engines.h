@@ -156,6 +156,8 @@ struct SglangResult {
   Own num_emitted{in, "num_emitted"};
   Own status{in, "status"};
   Written faults{in, "faults"};
+  Made top_ids{in, "top_ids"};
+  Made top_logprobs{in, "top_logprobs"};
 };
 
 struct sglang_tree_outputs {

@@ -189,7 +189,8 @@ def shards_and_sglang():
     faults = sglang_step.Faults(counts.device)
     for links in (None, helpers.links_of(torch.tensor([-1, 0]))[:, None].expand(2, 7, 2).unbind()):
         settings = sglang_edits.penalty_settings(tables, 7)
-        result = sglang_step.verify(Call(torch.randn(14, 3300), drafts, settings, {}, links))
+        logits = torch.randn(14, 3300).where(torch.rand(14, 3300) < 0.01, -torch.inf)
+        result = sglang_step.verify(Call(logits, drafts, settings, {}, links), Logprobs(40))
         sglang_step.tree_outputs(result, 2, faults)
         sglang_step.block_outputs(result, drafts[:, 0] % 3, faults)
 

@@ -140,6 +140,9 @@ struct SglangResult {
   int nodes;
   const int32_t *tokens, *accepted, *emitted, *status;
   int32_t* faults;  // [2]
+  int top;          // the length of each node's list of its likeliest tokens, or 0
+  int32_t* top_ids;
+  float* top_logprobs;
 
   // A run that ends with a stop token has no bonus token, so its last draft stands in for one.
   SPECDEC_INLINE int accepted_drafts(int64_t request) const {
@@ -155,6 +158,24 @@ struct SglangResult {
     };
     for (int i = next(0); i != kNone; i = next(i + 1))
       Lanes::each(1, [&](int) { faults[0] += 1, faults[1] |= status[i]; });
+  }
+
+  // SGLang decodes every id, and JSON has no infinity. So where too few tokens are possible, a list
+  // goes on with the lowest ids that it lacks, at the lowest finite value.
+  template <class Lanes>
+  SPECDEC_INLINE void complete_lists(int64_t request) const {
+    Lanes::each(top > 0 ? nodes : 0, [&](int node) {
+      int32_t* ids = top_ids + (request * nodes + node) * top;
+      float* values = top_logprobs + (request * nodes + node) * top;
+      int listed = top;
+      for (int i = top - 1; i >= 0 && values[i] == -INFINITY; --i)
+        values[i] = -FLT_MAX, listed -= ids[i] < 0;
+      for (int id = 0, place = listed; place < top; ++id) {
+        bool is_listed = false;
+        for (int i = 0; i < listed; ++i) is_listed |= ids[i] == id;
+        if (!is_listed) ids[place++] = id;
+      }
+    });
   }
 };
 
@@ -178,6 +199,7 @@ struct SglangTreeOutputs {
       if (row >= 0) predict[row] = result.tokens[base + depth];
       if (depth == 0) lengths[request] = length;
     });
+    result.complete_lists<Lanes>(request);
     result.count_faults<Lanes>(request, requests);
   }
 };
@@ -200,6 +222,7 @@ struct SglangBlockOutputs {
       accepted[request] = kept, trimmed[request] = all - kept;
       bonus[request] = result.tokens[request * result.nodes + kept];
     });
+    result.complete_lists<Lanes>(request);
     result.count_faults<Lanes>(request, requests);
   }
 };

@@ -58,8 +58,16 @@ void sglang_draft_rows(const fields::sglang_draft_rows& f) {
 }
 
 SglangResult result_of(const fields::SglangResult& f) {
-  return {int(f.tokens.size(1)),   f.tokens.pointer(), f.num_accepted.pointer(),
-          f.num_emitted.pointer(), f.status.pointer(), f.faults.pointer()};
+  const int nodes = int(f.tokens.size(1)), top = f.top_ids.is_given() ? int(f.top_ids.size(2)) : 0;
+  return {nodes,
+          f.tokens.pointer(),
+          f.num_accepted.pointer(),
+          f.num_emitted.pointer(),
+          f.status.pointer(),
+          f.faults.pointer(),
+          top,
+          f.top_ids.pointer(),
+          f.top_logprobs.pointer<float>()};
 }
 
 void sglang_tree_outputs(const fields::sglang_tree_outputs& f) {

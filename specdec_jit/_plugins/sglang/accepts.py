@@ -12,6 +12,7 @@ from ..._ops.history import TokenHistory
 from ..._types.history import history_fields
 from ..._types.logprobs import Logprobs
 from ..._types.probs import SparseProbs
+from ..._types.result import VerifyResult
 from ..core.counters import ENGINE, MIXED, PLUGIN, Counters
 from . import edits
 from .drafts import Drafter, is_captured
@@ -90,7 +91,7 @@ class Plugin:
                 call = Call(logits, ids, settings | {"seed": 0, "offset": 0}, drafting, links)
                 tree_outputs(verify(call), 2, self.faults)
                 if self.scoring is not None and can_be_scored(call):
-                    scores_of(verify(call, Logprobs(1)), call)
+                    verify(call, Logprobs(1))
 
     def adjust(self, stock: Stock, step: Any, *args: Any, **keywords: Any) -> Any:
         """A step begins here."""
@@ -127,12 +128,16 @@ class Plugin:
             call = edits.with_the_rest(stages, call, self._bias_lists)
             self._is_edited = stages.has_edited
         result = verify(call, option or False)
+        outputs = self._outputs_of(result, call, self.faults)
         if option:
             self._scores = scores_of(result, call)
+        return outputs
+
+    def _outputs_of(self, result: VerifyResult, call: Call, faults: Faults) -> tuple[Any, ...]:
         if not call.depths:
-            return block_outputs(result, call.most_tokens, self.faults)[: 2 + call.counts_trimmed]
+            return block_outputs(result, call.most_tokens, faults)[: 2 + call.counts_trimmed]
         self._is_in_graphs = self._is_in_graphs or is_captured(call.logits)
-        buffer, outputs = tree_outputs(result, call.depths, self.faults)
+        buffer, outputs = tree_outputs(result, call.depths, faults)
         if torch.is_tensor(call.settings["temperature"]):  # that is, some request samples
             share_with_other_ranks(buffer)
         return outputs

@@ -83,10 +83,13 @@ def block_outputs(
 
 
 def _fields_of(result: VerifyResult, faults: Faults) -> Fields:
+    """The launch also completes the result's lists of the likeliest tokens, in place."""
     return {
         "tokens": result.tokens,
         "num_accepted": result.num_accepted,
         "num_emitted": result.num_emitted,
         "status": result.status,
         "faults": faults.tensor,
+        "top_ids": result.top_ids,
+        "top_logprobs": result.top_logprobs,
     }
