@@ -5,16 +5,19 @@ docs/performance.md has the method.
 """
 
 import argparse
+import copy
+import json
 import re
-import time
-from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from bench.turns import Turns
 from demo import load_models
 from specdec_jit.compat.transformers import generate
 
@@ -46,44 +49,62 @@ MODES: dict[str, dict[str, Any]] = {
 }
 
 
+Way = Callable[..., torch.Tensor]
+
+
+def ways_of(target: Any, draft: Any, only: str, turns: Turns) -> dict[str, Way]:
+    """Each has models of its own, and lets the others go on before each pass of its target."""
+    ways: dict[str, Way] = {}
+    names = "plain", "their assistant", "our assistant", "their lookup", "our lookup"
+    for name in filter(re.compile(only).search, names):
+        model = copy.deepcopy(target)
+        model.register_forward_pre_hook(lambda *_: turns.give_way())
+        way = partial(generate, model) if name.startswith("our") else partial(model.generate)
+        if name.endswith("assistant"):
+            way = partial(way, assistant_model=copy.deepcopy(draft))
+        ways[name] = partial(way, prompt_lookup_num_tokens=10) if name.endswith("lookup") else way
+    return ways
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tokens", type=int, default=96)
-    parser.add_argument("--rounds", type=int, default=1, help="with a new seed each")
+    parser.add_argument("--rounds", type=int, default=1, help="how often each prompt is answered")
     parser.add_argument("--only", default="", metavar="REGEX", help="of the ways to generate")
     parser.add_argument("--processor", action="store_true", help="add one that we do not know")
+    parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
     target, draft, tokenizer = load_models(args)
-    ways: dict[str, Callable[..., torch.Tensor]] = {"plain": target.generate}
-    drafters = {"assistant": {"assistant_model": draft}, "lookup": {"prompt_lookup_num_tokens": 10}}
-    for name, drafter in drafters.items():
-        ways[f"their {name}"] = partial(target.generate, **drafter)
-        ways[f"our {name}"] = partial(generate, target, **drafter)
+    ways = ways_of(target, draft, args.only, turns := Turns())
     own = {"logits_processor": [lambda ids, scores: scores]} if args.processor else {}
-    ways = {name: partial(way, **own) for name, way in ways.items() if re.search(args.only, name)}
 
-    def timed(way: str, prompt: str, mode: str, count: int, seed: int) -> tuple[int, float]:
-        chat = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(
-            chat, add_generation_prompt=True, return_tensors="pt"
-        )
-        torch.manual_seed(seed)
-        start = time.perf_counter()
-        text = ways[way](**inputs.to(target.device), **MODES[mode], max_new_tokens=count).cpu()
-        return text.shape[1] - inputs.input_ids.shape[1], time.perf_counter() - start
+    def rate(prompts: list[str], mode: str, count: int, way: Way) -> float:
+        tokens = 0
+        with turns.taken() as seconds:
+            for prompt in prompts:
+                chat = [{"role": "user", "content": prompt}]
+                inputs = tokenizer.apply_chat_template(
+                    chat, add_generation_prompt=True, return_tensors="pt"
+                ).to(target.device)
+                text = way(**inputs, **MODES[mode], **own, max_new_tokens=count)
+                tokens += text.shape[1] - inputs.input_ids.shape[1]
+        return tokens / sum(seconds)
 
-    for way, mode in product(ways, MODES):
-        timed(way, _NOTE, mode, 4, 0)  # warms up
-    print(f"{'tokens per second':18}", *(f"{way:>16}" for way in ways))
-    for (kind, prompts), mode in product(PROMPTS.items(), MODES):
-        runs = defaultdict(list)
-        for turn, (seed, prompt) in enumerate(product(range(args.rounds), prompts)):
-            for way in list(ways)[:: (-1) ** turn]:  # as clocks drift
-                runs[way].append(timed(way, prompt, mode, args.tokens, seed))
-        rates = (sum(n for n, _ in runs[way]) / sum(s for _, s in runs[way]) for way in ways)
-        print(f"{kind + ', ' + mode:18}", *(f"{rate:16.1f}" for rate in rates), flush=True)
+    torch.manual_seed(0)
+    rows: dict[str, dict[str, float]] = {}
+    with ThreadPoolExecutor(len(ways)) as threads:
+        for mode in MODES:  # warms up
+            list(threads.map(partial(rate, [_NOTE], mode, 4), ways.values()))
+        print(f"{'tokens per second':18}", *(f"{way:>16}" for way in ways))
+        for (kind, prompts), mode in product(PROMPTS.items(), MODES):
+            rate_of = partial(rate, prompts * args.rounds, mode, args.tokens)
+            rates = dict(zip(ways, threads.map(rate_of, ways.values()), strict=True))
+            rows[name := f"{kind}, {mode}"] = rates
+            print(f"{name:18}", *(f"{value:16.1f}" for value in rates.values()), flush=True)
+    if args.json:
+        args.json.write_text(json.dumps(rows, indent=1))
 
 
 if __name__ == "__main__":
