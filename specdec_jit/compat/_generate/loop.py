@@ -53,8 +53,8 @@ class Loop:
         text, streamed = self._text, int(self._text.ends[0])
         budgets = (self._length - text.ends).clamp(min=0)
         is_stopped = torch.zeros_like(budgets, dtype=torch.bool)
-        while budgets.any():
-            is_stopped |= self._step(budgets)
+        while any(on_host := budgets.tolist()):
+            is_stopped |= self._step(budgets, on_host)
             budgets = (self._length - text.ends).masked_fill(is_stopped, 0)
             if self._options.streamer is not None:
                 # As in `generate`, a streamer gets a column once every text has reached it.
@@ -80,13 +80,13 @@ class Loop:
         options = replace(call.options, seed=self._settings["seed"])
         return replace(call, options=options, ids=sequences, config=whole, inputs=inputs)
 
-    def _step(self, budgets: torch.Tensor) -> torch.Tensor:
+    def _step(self, budgets: torch.Tensor, on_host: list[int]) -> torch.Tensor:
         """Return which texts have met a stop token or a criterion."""
         text, old_ends, on_step = self._text, self._text.ends, self._options.on_step
         settings: dict[str, Any] = (
             self._settings | {"offset": text.lengths()} | self._edits.minimum(old_ends)
         )
-        proposal = self._decoder.propose(budgets.tolist(), settings | self._edits.penalty())
+        proposal = self._decoder.propose(on_host, settings | self._edits.penalty())
         size = proposal.target_logits.shape[-1]
         if self._processors:
             logits = config.process(self._processors, proposal, text, budgets)
@@ -98,7 +98,7 @@ class Loop:
         settings |= self._edits.penalty() | {"max_tokens": budgets}
         verify = partial(proposal.verify, rule=self._options.rule, **settings)
         result = verify(logprobs=on_step is not None)
-        if (result.status & Status.BAD_TARGET.value).any():
+        if any(status & Status.BAD_TARGET.value for status in result.status.tolist()):
             raise RuntimeError(BROKEN_LOGITS)
 
         self._decoder.accept(result)
