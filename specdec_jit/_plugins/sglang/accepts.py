@@ -119,7 +119,7 @@ class Plugin:
                 edits.apply_the_rest(stages)
             return self._logits.call(stock, *args, **keywords)
         if self.drafter is not None:
-            call = self.drafter.with_q(call)
+            call = self.drafter.with_q(call, has_edits=stages is not None)
         option = self._logprobs_for(call, name, args, keywords)
         if stages is not None:
             # Only our scaled log-probabilities see the edits of our launch.

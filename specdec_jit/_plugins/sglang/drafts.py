@@ -52,15 +52,16 @@ class Drafter:
         self._store = torch.zeros(
             pool.slots, 2, nodes, keep_setting(), dtype=torch.int32, device=device
         )
-        self._is_drawn = np.zeros(pool.slots, bool)
-        self._step: tuple[Tensor, Tensor, np.ndarray] | None = None
+        self._drawn: set[int] = set()  # the slots whose next step has our first draft
+        self._step: tuple[Tensor, Tensor, list[bool] | None] | None = None
         self._penalty_tables: tuple[Tensor, Tensor] | None = None
         self._penalties: Fields = {
             "penalty_indices": column.pop("penalty_index"),
             "tables": torch.zeros(4, dtype=torch.int64, device=device),
         }
 
-        q, _ = _lists_in(self._store), column.pop("slot")
+        self._q = q = _lists_in(self._store)
+        del column["slot"]
         self._fields: Fields = column | SGLANGS | CHAIN | tuner_fields(self.teacher.tuner) | VETTED
         self._fields |= {"out_ids": q.ids, "out_probs": q.probs, "keep": keep_setting()}
         self._fields["draft_invariant"] = int(self._is_invariant)
@@ -83,7 +84,8 @@ class Drafter:
             records = np.array([tuple(own) for own in requests], _RECORD)
         if not self._is_seeded:
             records["seed"] = self.random.integers(2**63, size=len(records))
-        self._records[records["slot"]], self._is_drawn[records["slot"]] = records, False
+        self._records[records["slot"]] = records
+        self._drawn.difference_update(own.slot for own in requests)
         self._is_table_old = True
 
     def prepare(self) -> None:
@@ -108,21 +110,23 @@ class Drafter:
         PROPOSE.launch(self._fields | fields, Pdl.START_EARLY, writes_ours=True)
         return tokens if self._columns is None else self._columns[tokens]
 
-    def begin_step(self, slots: np.ndarray) -> None:
-        self._is_drawn[slots] = True
+    def begin_step(self, slots: list[int]) -> None:
+        self._drawn.update(slots)
 
-    def end_step(self, slots: np.ndarray, on_device: Tensor, lengths: Tensor) -> None:
-        self._step = on_device, lengths, self._is_drawn[slots]
-        self._is_drawn[slots] = False
+    def end_step(self, slots: list[int], on_device: Tensor, lengths: Tensor) -> None:
+        drawn = self._drawn
+        are_fixed = None if drawn.issuperset(slots) else [slot not in drawn for slot in slots]
+        self._step = on_device, lengths, are_fixed
+        drawn.difference_update(slots)
 
     def forget_step(self) -> None:
         self._step = None
 
-    def with_q(self, call: Call) -> Call:
+    def with_q(self, call: Call, has_edits: bool) -> Call:
         """Make the call verify the step's drafts as the sampled ones that they are."""
         if self._step is None or call.drafting or not torch.is_tensor(call.settings["temperature"]):
             return call
-        slots, lengths, are_drawn = self._step
+        slots, lengths, are_fixed = self._step
         settings = call.settings | self.teacher.lesson(len(call.logits)) | {"tuner_slots": slots}
         if self._is_invariant:
             if not self._is_seeded:
@@ -130,11 +134,15 @@ class Drafter:
             return call._replace(settings=settings)
         # A lesson depends on how many drafts have stood, so the ranks need the same seed.
         settings |= {"seed": int(self.random.integers(2**63)), "offset": 0}
-        if not are_drawn.all():
-            are_fixed = slots.new_empty(len(slots), dtype=torch.int32)
-            settings["draft_invariant"] = self._upload(~are_drawn, are_fixed)
-        q = _lists_in(self._store.index_select(0, slots))
-        return call._replace(settings=settings, drafting={"draft_probs": q, "rule": "block"})
+        if are_fixed is not None:
+            on_device = slots.new_empty(len(slots), dtype=torch.int32)
+            settings["draft_invariant"] = self._upload(np.array(are_fixed), on_device)
+        drafting: Fields = {"draft_probs": self._q, "rule": "block"}
+        if has_edits:  # Slots would also index their tables, which go by request.
+            drafting["draft_probs"] = _lists_in(self._store.index_select(0, slots))
+        else:
+            drafting["slots"], settings["slots_index_only_q"] = slots, True
+        return call._replace(settings=settings, drafting=drafting)
 
     @staticmethod
     def _upload(values: np.ndarray, out: Tensor) -> Tensor:

@@ -8,7 +8,6 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple, Protocol
 from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,10 +51,10 @@ class Drawer(Protocol):
     def draw(self, request: DraftRequest) -> Tensor:
         """Return the drafts, by the drafter's own ids."""
 
-    def begin_step(self, slots: np.ndarray) -> None:
+    def begin_step(self, slots: list[int]) -> None:
         """Says that it has drawn the first drafts of these slots' next step."""
 
-    def end_step(self, slots: np.ndarray, on_device: Tensor, lengths: Tensor) -> None:
+    def end_step(self, slots: list[int], on_device: Tensor, lengths: Tensor) -> None:
         """Says that it has drawn all their other drafts, and that they are verified next."""
 
 
@@ -154,13 +153,22 @@ class Chains:
         for name, hook in zip(names.DRAFTING, hooks, strict=True):
             _around(self._own, name, hook)
 
+    def _draws_for(self, batch: Any) -> bool:
+        """Greedy requests need no q, so a batch of those is spared our work on the host."""
+        is_idle = batch.forward_mode.is_idle()
+        return self._loops_are_ours and not (is_idle or batch.sampling_info.facts.all_greedy)
+
     def _after_prefill(self, stock: Any, batch: Any, *args: Any, **keywords: Any) -> Any:
+        if not self._draws_for(batch):
+            return stock(batch, *args, **keywords)
         with _results_of(self._own.draft_runner, "forward") as results:
             inputs = stock(batch, *args, **keywords)
         self._draw_first(batch, batch.seq_lens, results[-1].logits_output, inputs)
         return inputs
 
     def _after_decode(self, stock: Any, batch: Any, result: Any, *args: Any, **more: Any) -> None:
+        if not self._draws_for(batch):
+            return stock(batch, result, *args, **more)
         with (
             _results_of(self._own.draft_runner, "forward") as eager,
             _results_of(self._own.cuda_graph_runner_for_draft_extend, "execute") as replayed,
@@ -170,13 +178,10 @@ class Chains:
         self._draw_first(batch, result.new_seq_lens, output, result.next_draft_input)
 
     def _draw_first(self, batch: Any, lengths: Tensor, output: Any, inputs: Any) -> None:
-        if batch.forward_mode.is_idle() or not self._loops_are_ours:
-            return
-        if not batch.sampling_info.facts.all_greedy:
-            self._drawer.prepare()
-            request = DraftRequest(output.next_token_logits, 0, batch.req_pool_indices, lengths)
-            inputs.topk_index = self._drawer.draw(request)[:, None]
-        self._drawer.begin_step(batch.req_pool_indices_cpu.numpy())
+        self._drawer.prepare()
+        request = DraftRequest(output.next_token_logits, 0, batch.req_pool_indices, lengths)
+        inputs.topk_index = self._drawer.draw(request)[:, None]
+        self._drawer.begin_step(batch.req_pool_indices_cpu.tolist())
 
     def _loop(self, stock: Any, batch: Any, *args: Any, **keywords: Any) -> Any:
         nodes: list[int] = []
@@ -200,8 +205,8 @@ class Chains:
     def _draft(self, stock: Any, batch: Any, *args: Any, **keywords: Any) -> Any:
         self._drawer.prepare()
         inputs = stock(batch, *args, **keywords)
-        if self._loops_are_ours and not batch.forward_mode.is_idle():
-            slots = batch.req_pool_indices_cpu.numpy()
+        if self._draws_for(batch):
+            slots = batch.req_pool_indices_cpu.tolist()
             self._drawer.end_step(slots, batch.req_pool_indices, batch.seq_lens)
         return inputs
 
@@ -244,6 +249,6 @@ class Blocks:
     def _forward(self, stock: Any, *args: Any, **keywords: Any) -> Any:
         output, batch = stock(*args, **keywords), self._batch
         if batch is not None and self._is_captured and output.can_run_graph:
-            self._drawer.begin_step(slots := batch.req_pool_indices_cpu.numpy())
+            self._drawer.begin_step(slots := batch.req_pool_indices_cpu.tolist())
             self._drawer.end_step(slots, batch.req_pool_indices, self._steps)
         return output
