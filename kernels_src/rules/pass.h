@@ -145,6 +145,7 @@ struct Pass {
     kHistogram,  // the amounts of p's tokens in the bins of a range of keys
     kEnd,        // no more passes for this request
     kTop,        // a `Survey` of p
+    kPart,       // on a GPU, the argmax of one block's part of p
   };
 
   ScaledRow p, q;

@@ -12,7 +12,7 @@ import torch
 
 import helpers
 from bench import shards
-from call_kinds import KINDS, mixed_batch, verify
+from call_kinds import KINDS, greedy_batch, mixed_batch, verify
 from compat.test_tensorrt_llm import example
 from edits import random_edits
 from helpers import INF, NAN, each_tensor
@@ -95,8 +95,10 @@ def verifications(size, dtype):
         for shape in SCHEDULES if size < 10000 else [SCHEDULES[turn % len(SCHEDULES)]]:
             with schedule(*shape):
                 verify(arguments)
+    greedy = each_tensor(greedy_batch(2, size, dtype), torch.Tensor.cuda)
     for shape in SCHEDULES:
         with schedule(*shape):
+            verify_chain(**greedy)
             for rows in (arguments["target_logits"][:, 0], arguments["target_logits"][0].float()):
                 softmax(rows[:5], arguments["temperature"], True)
             draw_children(

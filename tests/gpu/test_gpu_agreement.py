@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import oracle
-from call_kinds import KINDS, mixed_batch, verify
+from call_kinds import KINDS, greedy_batch, mixed_batch, verify
 from helpers import (
     DTYPES,
     NAN,
@@ -82,6 +82,18 @@ def test_verification_on_every_schedule(cuda, size, kind):
     for *shape, (teams, polls) in itertools.product([1, 2, 4, 16], [1, 3, 31], crews):
         with schedule(*shape, teams, polls):
             assert fields(verify(arguments)) == expected, (shape, teams, polls)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("size", [5, 3001, 151936, 300000])
+def test_a_split_argmax_gives_the_cpus_results(cuda, size, dtype):
+    for drafts, top_k in ((1, 0), (4, 5), (11, 0)):
+        arguments = greedy_batch(drafts, size, dtype) | {"top_k": top_k}
+        expected = fields(verify_chain(**each_tensor(arguments, torch.Tensor.cpu)))
+        assert fields(verify_chain(**arguments)) == expected
+        for *shape, polls in itertools.product([1, 2, 16], [1, 3, 31], [0, 1]):
+            with schedule(*shape, drafts + 1, polls):
+                assert fields(verify_chain(**arguments)) == expected, (drafts, shape, polls)
 
 
 @kinds

@@ -3,7 +3,18 @@
 import torch
 
 from edits import random_edits
-from helpers import DRAFTINGS, as_lists, bound, chains, mixed_filters, pack, random_parents, trees
+from helpers import (
+    DRAFTINGS,
+    INF,
+    NAN,
+    as_lists,
+    bound,
+    chains,
+    mixed_filters,
+    pack,
+    random_parents,
+    trees,
+)
 from specdec_jit import verify_chain, verify_tree
 
 # How drafts were made and whether their q is sparse, the rule, and whether every option is used, or
@@ -77,3 +88,29 @@ def mixed_batch(batch, size, dtype, kind):
 def verify(arguments):
     op = verify_tree if "parents" in arguments else verify_chain
     return op(**bound(arguments), enable_pdl=True)
+
+
+def greedy_batch(drafts, size, dtype):
+    """The arguments of a chain for 14 requests, whose rows or ends are awkward for an argmax."""
+    logits = torch.randn(14, drafts + 1, size).round().to(dtype)  # with ties all over a row
+    allowed = torch.ones_like(logits, dtype=torch.bool)
+    logits[1] = torch.where(logits[1] > 1, -0.0, -1.0).where(logits[1] < 3, 0.0)
+    logits[2, :, : size * 7 // 8] = -INF
+    allowed[3] = torch.rand(drafts + 1, size) < 3 / size
+    allowed[3, :, -1] = True
+    logits[4, :, -1], logits[5, -1, size // 2], logits[6, 1] = 9, INF, -INF
+    tokens = logits.masked_fill(~allowed, -INF).argmax(-1)[:, :-1]
+    logits[7, 0, -1] = logits[8, -1, 0] = NAN
+    tokens[9, -1], tokens[10, drafts // 2] = -1, (tokens[10, drafts // 2] + 1) % size
+    stops, budgets = torch.full((14, 1), -1), torch.full((14,), 99)
+    stops[11], budgets[12] = tokens[11, drafts // 2], drafts
+    return {
+        "target_logits": logits,
+        "draft_tokens": tokens,
+        "token_bitmask": pack(allowed),
+        "stop_tokens": stops,
+        "max_tokens": budgets,
+        "temperature": (torch.arange(14) == 13).float(),
+        "seed": 1,
+        "offset": 0,
+    }

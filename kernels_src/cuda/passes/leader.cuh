@@ -47,6 +47,24 @@ class Leader : public Traits {
     block_sync();
   }
 
+  // Begins the argmax of this block's part of a row. It has to be the first pass.
+  SPECDEC_INLINE void start_part(const char* row, const char* allowed) {
+    Command& command = shared_.commands[turn_++];
+    if (lane_id() == 0) {
+      command.kind = Pass::kPart, command.p = row;
+      command.allowed = reinterpret_cast<const uint32_t*>(allowed);
+    }
+    block_sync();
+  }
+
+  // The maximum is -inf for a part without a possible token, and NaN for one that holds a NaN.
+  SPECDEC_INLINE Reduction finish_part() {
+    const int readers = blockDim.x / kLanes - 1;
+    const Table<kLanes> shares(
+        shared_.exchange.template receive<Summary>(Team::of_one(), 0, readers), readers);
+    return {shares.max(), 1.f, shares.argmax()};
+  }
+
   SPECDEC_INLINE Reductions finish(const Pass& pass) {
     float stripe_boosts[4] = {}, token_boost = 0.f;
     const bool has_list =

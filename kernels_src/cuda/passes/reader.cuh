@@ -25,6 +25,11 @@ class Reader : TileSource<Tile, Traits> {
       const Brief brief = bit_cast<Brief>(*reinterpret_cast<const uint4*>(&command()));
       const Pass::Kind kind = brief.kind;
       if (kind == Pass::kEnd) return;
+      if (Traits::kSplitsArgmax && kind == Pass::kPart) {
+        argmax_of_share(tile, extras);
+        tile = {}, extras = {};
+        continue;
+      }
       join({brief.team_size, brief.rank});
       if (first_stripe_ >= stripe_count(size())) {
         // There are more warps than stripes.
@@ -153,6 +158,35 @@ class Reader : TileSource<Tile, Traits> {
       join(team());  // again, so that the loop need not hold the first stripe in a register
       prefetch(p_at(command().p + rows * batch_.target.row_stride), first_stripe_);
     }
+  }
+
+  // An argmax has no sum whose order matters. So the tiles go to the team's readers in turn, and
+  // each reader tells only its own leader, once.
+  SPECDEC_INLINE void argmax_of_share(Tile& tile, Extras extras) {
+    join(Team());
+    const Row row = p_at(command().p);
+    prefetch(row, first_stripe_ + stripe_step_);  // any further ones would only delay the loads
+    Summary best{-INFINITY, 0.f, kMaxVocabulary};
+#pragma unroll 1
+    for (int index = first_stripe_; index * kTileSize < size(); index += stripe_step_) {
+      const auto load_next = [&](Tile& into) {
+        const int next = index + stripe_step_;
+        if (next * kTileSize >= size()) return;
+        load(into, row, next), load_extras(command().allowed, {}, next, extras);
+      };
+      tile.settle(row, index);
+      if (is_masked()) tile.keep(places_allowed(extras.mask));
+      const float max = warp_max(tile.max());
+      Tile ahead{};
+      if (Tile::kTwoFit) load_next(ahead);
+      if (max > best.max) best.index = first_token_at(tile, max, index);
+      best.max = max_or_nan(best.max, max);
+      if (!Tile::kTwoFit) load_next(ahead);
+      tile = ahead;
+    }
+    const Team alone = Team::of_one();
+    shared_.exchange.broadcast(alone, 0, warp_id() - 1, across_lanes(best, false, true));
+    shared_.exchange.leave(alone);
   }
 
   SPECDEC_INLINE bool takes_raw_notes() const {

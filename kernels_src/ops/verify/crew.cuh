@@ -9,6 +9,11 @@
 // Under a rule that cannot leap (see rules/walk.h), the first team collects the whole first window,
 // and then walks by itself. A crew of one team does so under any rule.
 //
+// A greedy request whose window is its whole chain takes a shorter way, which splits each argmax.
+// Every block posts the best token of its part of a row, without waiting for its team, and leaves.
+// The crew's first block joins the parts, and finishes the request. It opens a node alone if the
+// row needs mending.
+//
 // CUDA does not promise that the teams run at the same time. So a block polls only for so long, and
 // then opens the missing node alone, which gives the same bits.
 #pragma once
@@ -25,11 +30,12 @@ struct CrewState {
   int polls_left;
   int window_size;
   int window[kMaxCrew];  // in rising order
+  OpenedNode part;       // what this block posts of a split argmax
 };
 
 // What a leader is to do next.
 struct Assignment {
-  enum Kind { kOpenWithTeam, kOpenAlone, kFinish, kLeave };
+  enum Kind { kOpenWithTeam, kOpenPart, kOpenAlone, kFinish, kLeave };
 
   Kind kind;
   int node;
@@ -39,8 +45,8 @@ template <int kWords>
 class Crew {
  public:
   SPECDEC_INLINE Crew(const Plan& plan, CrewState& state, uint32_t first_box, int member,
-                      uint64_t ticket)
-      : plan_(plan), state_(state) {
+                      uint64_t ticket, bool is_split)
+      : plan_(plan), state_(state), is_split_(is_split) {
     const int lane = lane_here();
     state_.window[lane] = lane;
     if (lane_id() == 0) {
@@ -49,10 +55,11 @@ class Crew {
       state_.first_box = first_box, state_.member = member;
     }
     __syncwarp();
-    if (plan_.teams > 1) mailbox(state_.member).prefetch();
+    if (plan_.teams > 1) mailbox(state_.member, is_split_ ? Team().rank : 0).prefetch();
   }
 
   SPECDEC_INLINE Assignment first() const {
+    if (is_split_) return {Assignment::kOpenPart, state_.member};
     return {plan_.teams > 1 ? Assignment::kOpenWithTeam : Assignment::kFinish, state_.member};
   }
 
@@ -62,11 +69,16 @@ class Crew {
     mailbox(node).post(state_.tag, opened);
   }
 
+  SPECDEC_INLINE void post_part(int node, int token, float max) const {
+    WarpLanes::store(state_.part, {0, {}, token, max});
+    mailbox(node, Team().rank).post(state_.tag, state_.part);
+  }
+
   // Once the last assignment has been carried out.
   template <class Verifier>
   SPECDEC_INLINE Assignment next(Verifier& verifier) {
     const auto& tree = verifier.tree();
-    if (!verifier.can_leap() && state_.member > 0) return {Assignment::kLeave};
+    if ((is_split_ || !verifier.can_leap()) && state_.member > 0) return {Assignment::kLeave};
     const int last = last_of_window();
     // With no pass to come, only the block that may write the outputs has to stay.
     if (Team().rank > 0 && verifier.needs_only_open_nodes() && last + 1 >= tree.size)
@@ -76,22 +88,23 @@ class Crew {
     for (int polls = state_.polls_left;;) {
       const int missing = verifier.can_leap() ? leap(verifier) : first_missing(tree, last);
       if (missing == kNone) {
-        return {verifier.node() == own_node() ? Assignment::kFinish : Assignment::kLeave};
+        const bool finishes = is_split_ || verifier.node() == own_node();
+        return {finishes ? Assignment::kFinish : Assignment::kLeave};
       }
       if (missing > last) return move_window(tree, missing);
       if (polls == 0) {
         WarpLanes::store(state_.polls_left, 1);  // the others are late, so it waits no more
         return {Assignment::kOpenAlone, missing};
       }
-      polls = await_news(tree, watched, polls);
+      polls = is_split_ ? await_parts(tree, missing, polls) : await_news(tree, watched, polls);
     }
   }
 
  private:
   SPECDEC_INLINE int own_node() const { return state_.window[state_.member]; }
 
-  SPECDEC_INLINE Mailbox<kWords>& mailbox(int node) const {
-    return Mailbox<kWords>::of(plan_.lease, state_.first_box + node);
+  SPECDEC_INLINE Mailbox<kWords>& mailbox(int node, int rank = 0) const {
+    return Mailbox<kWords>::of(plan_.lease, state_.first_box + node + rank * plan_.part_stride);
   }
 
   // Until some lane has received the node that it watches. Returns the polls that are left.
@@ -104,6 +117,31 @@ class Crew {
       __syncwarp();
       if (__any_sync(kAllLanes, has_news) | (--polls == 0)) return polls;
     }
+  }
+
+  // Opens the nodes from `first` on, as far as there is a lane for each of their parts. Returns the
+  // polls that are left, or 0 if the parts have not opened that first node.
+  SPECDEC_INLINE int await_parts(const Tree<WarpLanes>& tree, int first, int polls) const {
+    const int blocks = Team().size, lane = lane_here();
+    const int node = first + (lane >> __popc(blocks - 1)), rank = lane & blocks - 1;
+    const uint64_t tag = state_.tag;
+    OpenedNode part{0, {}, 0, NAN};
+    for (bool waits = node < plan_.teams;;) {
+      waits = waits && !mailbox(node, rank).poll(tag, part);
+      __syncwarp();
+      if (!__any_sync(kAllLanes, waits) | (--polls == 0)) break;
+    }
+#pragma unroll 1
+    for (int distance = 1; distance < blocks; distance *= 2) {
+      const float max = __shfl_xor_sync(kAllLanes, part.p_max, distance);
+      const int token = __shfl_xor_sync(kAllLanes, part.token, distance);
+      const bool is_better = (max > part.p_max) | ((max == part.p_max) & (token < part.token));
+      part.token = is_better ? token : part.token, part.p_max = max_or_nan(part.p_max, max);
+    }
+    const bool opens = is_finite(part.p_max) & (rank == 0);
+    if (opens) tree.nodes[node].opened.status = 0, tree.nodes[node].opened.token = part.token;
+    __syncwarp();
+    return __ballot_sync(kAllLanes, opens) & 1 ? polls : 0;
   }
 
   // Returns the node that the walk has to wait for, or kNone if it has come to its last.
@@ -138,6 +176,7 @@ class Crew {
 
   const Plan& plan_;
   CrewState& state_;
+  const bool is_split_;
 };
 
 }  // namespace specdec::cuda

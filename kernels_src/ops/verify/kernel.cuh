@@ -78,12 +78,27 @@ SPECDEC_INLINE void ask_for(OwnVerifier& verifier, OwnLeader& leader, int node, 
   verifier.ask_for(node);
 }
 
+SPECDEC_INLINE bool splits_argmax(const Plan& plan, const Request& request) {
+  return OwnTraits::kSplitsArgmax && plan.part_stride && request.scale == 0.f;
+}
+
 // The readers are waiting for this, so it is made from a request that is still in registers.
 SPECDEC_INLINE void ask_for_first_node(const VerifyArgs& args, const Plan& plan, Request& request,
                                        OwnLeader& leader, Node* nodes, int member) {
   OwnVerifier verifier(args, request, leader, Scratch(nodes, args.nodes));
   if (!verifier.has_row(member)) return leader.discard_preloaded_tiles();
-  ask_for(verifier, leader, member, plan.teams);
+  if (!splits_argmax(plan, request)) return ask_for(verifier, leader, member, plan.teams);
+  const int64_t row = request.span.first_row + member;
+  leader.start_part(args.target.at(request.index, row).data,
+                    args.allowed.at(request.index, row).data);
+}
+
+// As `Verifier::open` would have it, a node whose row does not count gets only a stand-in.
+SPECDEC_INLINE Reduction open_part(const OwnVerifier& verifier, OwnLeader& leader, int node) {
+  if (!verifier.has_row(node)) return {};
+  const bool is_finished = verifier.ends_at(node);
+  const Reduction part = leader.finish_part();
+  return is_finished ? Reduction{0.f, 0.f, OpenedNode::kFinished} : part;
 }
 
 // There is one call of `open` and one of `advance`, so that the kernel holds each pass only once.
@@ -91,14 +106,20 @@ template <class Args>
 SPECDEC_INLINE void verify(const Args& args, const Plan& plan, Request& request, OwnLeader& leader,
                            Node* nodes, int member, uint64_t ticket) {
   __shared__ CrewState state;
-  Crew<kMessageWords> crew(plan, state, request.index * args.nodes, member, ticket);
+  Crew<kMessageWords> crew(plan, state, request.index * args.nodes, member, ticket,
+                           splits_argmax(plan, request));
   OwnVerifier verifier(args, request, leader, Scratch(nodes, args.nodes));
   if constexpr (OwnTraits::kTakesLists) leader.draft_list().template forget<WarpLanes>();
   verifier.check_drafts();
   if (args.wants_logprobs) prefetch_draft_logits(args, request, verifier.tree());
 
   for (Assignment next = crew.first();; ask_for(verifier, leader, next.node, plan.teams)) {
-    if (!verifier.open(next.node)) continue;
+    if (OwnTraits::kSplitsArgmax && next.kind == Assignment::kOpenPart) {
+      const Reduction part = open_part(verifier, leader, next.node);
+      crew.post_part(next.node, part.token, part.max);
+    } else if (!verifier.open(next.node)) {
+      continue;
+    }
     if (next.kind == Assignment::kOpenWithTeam && Team().rank == 0)
       crew.post(next.node, nodes[next.node].opened);
     if (next.kind != Assignment::kFinish) next = crew.next(verifier);

@@ -62,12 +62,16 @@ void launch_verify(const Args& args, const Launch& launch) {
   Stream stream(launch);
   const Capacity capacity = kernel.capacity(stream);
   Plan plan{choose_teams(args, capacity, launch.schedule)};
-  if (plan.teams > 1 && !args.children) {
-    const auto lease = lease_mailboxes(stream, args.requests * args.nodes);
-    if (lease) plan.lease = *lease;
-    if (!lease) plan.teams = 1;
-  }
   Schedule s = choose_schedule(args, capacity, plan.teams, launch.schedule);
+  if (plan.teams > 1 && !args.children) {
+    const int64_t nodes = args.requests * args.nodes;
+    const bool splits = may_split_argmax(args, s);
+    if (const auto lease = lease_mailboxes(stream, splits ? nodes * s.blocks : nodes)) {
+      plan.lease = *lease, plan.part_stride = splits ? nodes : 0;
+    } else {
+      s = choose_schedule(args, capacity, plan.teams = 1, launch.schedule);
+    }
+  }
   const size_t shared_bytes = fit_staging(args, capacity, s, plan);
   kernel.launch(stream, capacity, {args.requests * s.teams, s.blocks, s.warps + 1, shared_bytes},
                 args, plan);

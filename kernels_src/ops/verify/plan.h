@@ -13,7 +13,7 @@ constexpr uint64_t kRunStep = 1 << 20;
 // A lane watches the mailbox of each team of its request.
 constexpr int kMaxCrew = 32;
 
-// A launch's share of the mailboxes, which is one for each node. See mailbox_lease.h.
+// A launch's share of the mailboxes. See mailbox_lease.h.
 struct MailboxLease {
   int polls;  // of a mailbox, before a block gives up on it
   uint32_t first_mailbox;
@@ -24,6 +24,10 @@ struct MailboxLease {
 struct Plan {
   int teams;           // for each request
   MailboxLease lease;  // if a request's teams have anything to tell each other
+
+  // There is a mailbox for each node. If greedy requests may split their argmax (see crew.cuh),
+  // each further block of a team has one too, this many after the last block's. Otherwise it is 0.
+  uint32_t part_stride;
 
   // With edits, each reader has an `EditRoom` in dynamic shared memory, after the `Scratch`.
   int staging_offset;

@@ -36,7 +36,8 @@ inline int choose_teams(const VerifyArgs& args, const Capacity& capacity, const 
     return std::clamp<int64_t>(rows_within(kib), 1, most);
   };
   if (args.parents.data) return nodes_within(kTreeWindowKiB);
-  if (rows_within(kBusyKiB) == 0 && args.nodes > 2) return 1;
+  const bool has_only_two_rows = args.nodes <= 2 && !args.draft.first.data;
+  if (rows_within(kBusyKiB) == 0 && !has_only_two_rows) return 1;
   if (nodes_within(kWholeBatchKiB) == most) return most;
   if (opens_every_node(args)) return 1;
   const int windows = divide_up(args.nodes, nodes_within(kChainWindowKiB));
@@ -46,6 +47,12 @@ inline int choose_teams(const VerifyArgs& args, const Capacity& capacity, const 
 // Some of these crews end after their first window, and the others then need more readers.
 inline bool walks_in_windows(const VerifyArgs& args, int teams) {
   return teams > 1 && teams < args.nodes && !args.parents.data;
+}
+
+// A log-probability needs a sum in the stripes' order, which only a whole team has.
+inline bool may_split_argmax(const VerifyArgs& args, const Schedule& s) {
+  return s.teams == args.nodes && !args.wants_logprobs &&
+         args.requests * args.nodes * s.blocks <= kMailboxes;
 }
 
 // How far to crowd the device before each reader gets more stripes, and how many it may get.
@@ -81,7 +88,10 @@ inline Schedule choose_team(int64_t teams, Crowding crowding, int stripes, int f
   };
   const int64_t at_once = teams * crowding.percent / 100;
   for (int stripes_each = 1; stripes_each <= crowding.most_stripes; stripes_each *= 2) {
-    for (int warps = fewest_warps; warps <= 8; warps *= 2) {
+    // Larger blocks make smaller clusters, which reach more processors. That is worth it only to
+    // avoid a second wave.
+    const int most_warps = stripes_each == crowding.most_stripes ? 16 : 8;
+    for (int warps = fewest_warps; warps <= most_warps; warps *= 2) {
       const Schedule team = team_of(stripes_each, warps);
       if (at_once <= capacity.resident_teams(team.blocks, team.warps + 1)) return team;
     }
@@ -167,6 +177,8 @@ inline Schedule choose_schedule(const VerifyArgs& args, const Capacity& capacity
   // Filters and crews that leap give the leaders more to do, so then there are fewer of those.
   const int fewest_warps = filters || (teams > 1 && !opens_every_node(args)) ? 8 : 4;
   Schedule s = choose_team(args.requests * teams, crowding, stripes, fewest_warps, capacity);
+  // The largest clusters leave some processors out, which a batch that keeps memory busy needs.
+  if (teams == 1 && args.nodes > 1 && s.blocks > 8 && s.warps <= 4) s = {8, 2 * s.warps};
   if (teams > 1 && !walks_in_windows(args, teams) && !args.draft.first.data)
     s = choose_large_blocks(args.requests * teams, stripes, capacity).value_or(s);
   if (features_of(args) & (kUsesEdits | kSparseDrafts))

@@ -22,6 +22,9 @@ struct Traits {
 
   // Whether a pass may leave out the tokens of some siblings. Only then do commands carry them.
   static constexpr bool kSkipsSiblings = kDrawsChildren || (kTakesTrees && kTakesQ);
+
+  // Whether it has the short way of crew.cuh for greedy requests.
+  static constexpr bool kSplitsArgmax = (kFeatures & ~kUsesFilters) == (kChains | kFixedDrafts);
 };
 
 inline int features_needed_by(const VerifyArgs& args) {

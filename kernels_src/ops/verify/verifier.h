@@ -29,6 +29,11 @@ class Verifier {
   // Whether opening the node takes a pass.
   SPECDEC_INLINE bool has_row(int node) const { return tree_.is_used(node) && !is_marked(node); }
 
+  // Whether the request emits no more after the node's token. All lanes call this together.
+  SPECDEC_INLINE bool ends_at(int node) const {
+    return finish_after(tree_.nodes[node].token, tree_.depth_of(node)) != kGoesOn;
+  }
+
   // The node that has to be open before `advance`.
   SPECDEC_INLINE int node() const { return walk_.node; }
   SPECDEC_INLINE bool can_leap() const { return walk_.can_leap(); }
@@ -47,7 +52,7 @@ class Verifier {
     OpenedNode& opened = tree_.nodes[node].opened;
     if (!tree_.is_used(node)) return Lanes::store(opened, {}), true;
     if (is_marked(node)) return Lanes::store(opened, {0, {}, OpenedNode::kFinished}), true;
-    const bool is_finished = finish_after(tree_.nodes[node].token, tree_.depth_of(node)) != kGoesOn;
+    const bool is_finished = ends_at(node);
     const bool is_open = dists_.open(node);
     if (is_finished) Lanes::store(opened, {0, {}, OpenedNode::kFinished});
     return is_open || is_finished;
