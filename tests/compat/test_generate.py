@@ -1,6 +1,7 @@
 """`generate` in place of `model.generate`: ordinary models and options give the same text."""
 
 import copy
+import functools
 import gc
 import pickle
 import re
@@ -312,6 +313,21 @@ def test_drafting_stops_where_it_does_not_pay_and_is_tried_again():
         length.learn(count * (step >= 100))
         counts.append(count)
     assert 0 < sum(map(bool, counts[50:100])) < 8 and min(counts[180:]) > 1
+
+
+@pytest.mark.parametrize("more", [{}, {"do_sample": True}, {"output_scores": True}, "embedded"])
+def test_prompt_lookup_replaces_a_drafter_that_cannot_pay(device, more, monkeypatch):
+    """It has 15 of the target's 16 layers."""
+    target, draft = (model("llama", num_hidden_layers=layers) for layers in (16, 15))
+    monkeypatch.setattr(draft, "forward", functools.wraps(draft.forward)(lambda **_: 1 / 0))
+    if more == "embedded":
+        more = {"input_ids": None, "inputs_embeds": target.model.embed_tokens(torch.tensor([[1]]))}
+    own = inputs([[1]], max_new_tokens=60, assistant_model=draft, seed=1) | more
+    own["return_dict_in_generate"], steps = True, []
+    target.lm_head.weight.data[3:] = 0  # so that the text repeats itself
+    text = ours.generate(target, **own, on_step=steps.append).sequences
+    assert torch.equal(text, ours.generate(target, **own, drafts=0).sequences)
+    assert len(steps) < 60
 
 
 def test_a_greedy_drafter_comes_to_use_a_draft_head(monkeypatch):

@@ -1,7 +1,7 @@
 """Makes the drafter that a call asks for."""
 
 from .architecture import Architecture, check_tokenizers
-from .call import Call
+from .call import LOG, Call
 from .chain import DraftChain
 from .drafters import Drafter, Drawing, ModelDrafter
 from .grammar import Grammar
@@ -26,11 +26,17 @@ def drafter_for(
     options, device = call.options, text.ids.device
     lookup = options.lookup(call.config)
     if lookup or options.draft_model is None:
-        return Lookup(text, *lookup or (0, 1), [Length(Costs.on(device)) for _ in text.ids])
+        return Lookup(text, *lookup or (0,))
     draft = Architecture("draft_model", options.draft_model)
     check_tokenizers(target, draft)
     costs = Costs.on(device, draft.cost() / target.cost())
-    # Fixed drafts never change the text. A grammar may allow none of a head's best tokens.
+    adapts, most = options.drafts is None, len(drawing.widths)
+    # A text starts out hopeful, so if it wants no draft now, it never will. Under an exact rule,
+    # fixed drafts never change the text.
+    if adapts and not Length(costs).wants(most) and options.rule != "typical":
+        LOG.info("specdec_jit drafts by prompt lookup, as the draft model is too slow to pay")
+        return Lookup(text, most)
+    # A grammar may allow none of a head's best tokens.
     model = options.draft_model
     if model is draft.model and not drawing.samples() and not grammars:
         model = with_draft_head(model)
@@ -42,7 +48,7 @@ def drafter_for(
         text,
         min(target.config.vocab_size, draft.config.vocab_size),
         drawing,
-        [Length(costs) for _ in text.ids] if options.drafts is None else None,
+        [Length(costs) for _ in text.ids] if adapts else None,
         grammars,
         drawing.tuner(len(text.ids), device) if options.seed is None else None,
     )

@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 
-from .lengths import Length, learn_from
+from .lengths import Costs, Length, learn_from
 from .text import Text
 from .tree import Drafts, shape_of
 
+USUAL_NGRAM = 3
 _LONGEST_MATCH = 16  # a longer one is hardly more reliable
 
 
@@ -36,9 +37,10 @@ class _Index:
 class Lookup:
     """A `Drafter` of at most `most` drafts, which follow a match of up to `ngram` tokens."""
 
-    def __init__(self, text: Text, most: int, ngram: int, lengths: list[Length]) -> None:
-        self._text, self._most, self._lengths = text, most, lengths
-        self._indices = [_Index(ngram) for _ in lengths]
+    def __init__(self, text: Text, most: int, ngram: int = USUAL_NGRAM) -> None:
+        self._text, self._most = text, most
+        self._lengths = [Length(Costs.on(text.ids.device)) for _ in text.ids]
+        self._indices = [_Index(ngram) for _ in text.ids]
         self._read(torch.zeros_like(text.ends))
 
     def draft(self, budgets: list[int], settings: dict[str, Any]) -> Drafts:

@@ -9,6 +9,7 @@ from ..._launch.gate import number
 from ..._types.probs import LONGEST_LIST, USUAL_KEEP
 from ..._types.sampling import Ints
 from .drafters import Drawing
+from .lookup import USUAL_NGRAM
 
 _MOST_ADAPTIVE_DRAFTS = 20
 
@@ -52,10 +53,10 @@ class Options:
         most = self.prompt_lookup_num_tokens
         if (most := config.prompt_lookup_num_tokens if most is None else most) is None:
             return None
-        ngram = 3 if config.max_matching_ngram_size is None else config.max_matching_ngram_size
+        ngram = config.max_matching_ngram_size
         return (
             _within("prompt_lookup_num_tokens", most, 1, 1023),
-            _within("max_matching_ngram_size", ngram, 1, 1023),
+            _within("max_matching_ngram_size", USUAL_NGRAM if ngram is None else ngram, 1, 1023),
         )
 
 
