@@ -7,13 +7,10 @@ docs/kernel-times.md has the method.
 import argparse
 import json
 import re
-import statistics
 import sys
-from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -34,21 +31,22 @@ from bench import (
     trees,
     whole_requests,
 )
-from bench.harness import DEVICE, Case, rest, time_us
+from bench.harness import DEVICE, Case, Row, Rows, rest, time_us
+from figures import kernel_tables
+from figures.table import markdown
 
-FIGURES = {"tokens": "{:.2f} tok", "error": "{:.0e}", "mean": "mean {:.3g}"}
-# The "tree q" rows are left out, as they stand against plain torch.
-SUMMARIES = {
-    "chains and trees": "chain|tree [^q]",
-    "served": "served",
-    "all verification": "chain|served|flat|tied|tree [^q]",
-    "softmax": "softmax",
-    "adapters": "swap",
+GROUPS = softmax, chains, trees, options, whole_requests, corners, proposals, heads, adapters
+FIGURES = {
+    "tokens": "{:.2f} tok",
+    "error": "{:.0e}",
+    "mean": "mean {:.3g}",
+    "bytes": "{} bytes sent",
+    "projected": "projected {:.1f}",
 }
 
 
-def measure(case: Case, skip_peers: bool, bytes_per_us: float) -> dict[str, Any]:
-    row: dict[str, Any] = {"us": {}, "failed": {}}
+def measure(case: Case, skip_peers: bool, bytes_per_us: float) -> Row:
+    row: Row = {"us": {}, "failed": {}}
     originals = [tensor.clone() for tensor in case.read_only]
     rest()
     for name, run in case.runners.items():
@@ -74,31 +72,48 @@ def measure(case: Case, skip_peers: bool, bytes_per_us: float) -> dict[str, Any]
     return row
 
 
-def describe(row: dict[str, Any]) -> str:
+def describe(row: Row) -> str:
     cells = [f"floor {row['floor']:.1f}"] if "floor" in row else []
     for name, us in row["us"].items():
-        notes = (
-            form.format(row[figure][name]) for figure, form in FIGURES.items() if figure in row
+        notes = ", ".join(
+            form.format(row[own][name]) for own, form in FIGURES.items() if own in row
         )
-        cells.append(f"{name} {us:.1f} ({', '.join(notes)})")
+        cells.append(f"{name} {us:.1f}" + (f" ({notes})" if notes else ""))
     if "speedup" in row:
         cells.append(f"=> {row['speedup']:.2f}x the fastest peer")
     return " | ".join(cells)
 
 
-def summarise(rows: dict[str, dict[str, Any]]) -> Iterator[str]:
-    for title, pattern in SUMMARIES.items():
-        chosen = [row for name, row in rows.items() if re.match(pattern, name)]
-        if speedups := [row["speedup"] for row in chosen if "speedup" in row]:
-            mean, worst = statistics.geometric_mean(speedups), min(speedups)
-            yield f"{title}, {len(speedups)} cases: geometric mean {mean:.2f}x, worst {worst:.2f}x"
-        if incomplete := sum(bool(row["failed"]) for row in chosen):
-            yield f"    but in {incomplete} of them a peer did not run"
-
-
 def copy_bytes_per_us() -> float:
     big = torch.randn(1 << 28, device=DEVICE)
     return 2 * big.nbytes / time_us([big.neg])[0]
+
+
+def rows(only: str, skip_peers: bool) -> Rows:
+    bytes_per_us = copy_bytes_per_us()
+    print(f"A copy moves {bytes_per_us / 1e6:.2f} TB/s.")
+    for name, make in chain.from_iterable(group.cases() for group in GROUPS):
+        if re.search(only, name):
+            torch.manual_seed(0)
+            yield name, measure(make(), skip_peers, bytes_per_us)
+            torch.cuda.empty_cache()
+
+
+def report(device: str, measured: Rows, path: Path | None) -> None:
+    """Show and store each row as it comes, so that an interrupted run loses none."""
+    print(f"{device}, microseconds per call", flush=True)
+    cases: dict[str, Row] = {}
+    reported: set[tuple[str, str]] = set()
+    for name, row in measured:
+        cases[name] = row
+        print(f"{name:32} {describe(row)}", flush=True)
+        for peer, reason in row.get("failed", {}).items() - reported:
+            reported.add((peer, reason))
+            print(f"    {peer} did not run: {reason}")
+        if path:
+            path.write_text(json.dumps({"device": device, "cases": cases}, indent=1))
+    if summary := kernel_tables.summary(cases):
+        print(markdown(summary), end="")
 
 
 def main() -> None:
@@ -121,40 +136,15 @@ def main() -> None:
         chart.draw(json.loads(args.chart[0].read_text()), args.chart[1])
         return
     if args.cpu:
-        for name, ours, torchs in cpu.times():
-            print(f"{name:32} ours {ours:.2f} ms | torch {torchs:.2f} ms | {ours / torchs:.2f}")
+        report("CPU", cpu.rows(), args.json)
         return
     if not torch.cuda.is_available():
         sys.exit("The benchmark needs a CUDA GPU.")
-    if args.host:
-        for name, us in host.times():
-            print(f"{name:32} {us:.1f} microseconds")
-        return
-
-    device, bytes_per_us = torch.cuda.get_device_name(), copy_bytes_per_us()
-    print(f"{device}, copy {bytes_per_us / 1e6:.2f} TB/s, microseconds per call", flush=True)
     if args.sweep or args.schedules:
         (sweep if args.sweep else schedules).report(args.only, args.json)
         return
-    if args.shards:
-        shards.report()
-        return
-    rows: dict[str, dict[str, Any]] = {}
-    reported: set[tuple[str, str]] = set()
-    groups = softmax, chains, trees, options, whole_requests, corners, proposals, heads, adapters
-    for name, make in chain.from_iterable(group.cases() for group in groups):
-        if not re.search(args.only, name):
-            continue
-        torch.manual_seed(0)
-        row = rows[name] = measure(make(), args.skip_peers, bytes_per_us)
-        torch.cuda.empty_cache()
-        print(f"{name:32} {describe(row)}", flush=True)
-        for peer, reason in row["failed"].items() - reported:
-            reported.add((peer, reason))
-            print(f"    {peer} did not run: {reason}")
-        if args.json:
-            args.json.write_text(json.dumps({"device": device, "cases": rows}, indent=1))
-    print(*summarise(rows), sep="\n")
+    chosen = host.rows() if args.host else shards.rows() if args.shards else None
+    report(torch.cuda.get_device_name(), chosen or rows(args.only, args.skip_peers), args.json)
 
 
 if __name__ == "__main__":

@@ -3,22 +3,24 @@
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
 
 import specdec_jit
 
+from .harness import Rows
+
 ROWS, VOCABULARY, TOP_K = 12, 151936, 50
 
 
-def _milliseconds(call: Callable[[], object]) -> float:
+def _microseconds(call: Callable[[], object]) -> float:
     times = []
     for _ in range(60):
         start = time.perf_counter()
         call()
-        times.append((time.perf_counter() - start) * 1e3)
+        times.append((time.perf_counter() - start) * 1e6)
     return statistics.median(times[20:])  # by then, torch's threads have stopped spinning
 
 
@@ -27,8 +29,7 @@ def _torch_top_k(logits: torch.Tensor) -> torch.Tensor:
     return best.indices.gather(1, best.values.float().softmax(-1).multinomial(1))
 
 
-def times() -> Iterator[tuple[str, float, float]]:
-    """Yield each case's name, our milliseconds and torch's."""
+def rows() -> Rows:
     for threads in sorted({1, len(os.sched_getaffinity(0))}):
         torch.set_num_threads(threads)
         for dtype in ("float32", "bfloat16", "float16"):
@@ -41,5 +42,5 @@ def times() -> Iterator[tuple[str, float, float]]:
                 "top-k": (partial(specdec_jit.sample, top_k=TOP_K), _torch_top_k),
             }
             for name, calls in pairs.items():
-                ours, torchs = (_milliseconds(partial(call, logits)) for call in calls)
-                yield f"{name} {dtype} threads={threads}", ours, torchs
+                ours, torchs = (_microseconds(partial(call, logits)) for call in calls)
+                yield f"{name} threads={threads} {dtype}", {"us": {"ours": ours, "torch": torchs}}

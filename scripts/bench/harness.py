@@ -33,6 +33,8 @@ class Case:
 
 
 Cases = Iterator[tuple[str, Callable[[], Case]]]
+Row = dict[str, Any]  # What was measured of a case. Under "us" it has each runner's time.
+Rows = Iterator[tuple[str, Row]]
 
 
 def time_us(

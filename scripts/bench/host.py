@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import torch
 
@@ -23,15 +23,15 @@ def _host_us(call: Callable[[], object]) -> float:
     return statistics.median(times[1:])
 
 
-def times() -> Iterator[tuple[str, float]]:
+def rows() -> h.Rows:
     logits = torch.randn(4, 5, 1024, device=h.DEVICE).bfloat16()
-    rows, tokens = logits[:, 0].contiguous(), logits.argmax(-1)
+    last, tokens = logits[:, 0].contiguous(), logits.argmax(-1)
     drafts, parents = tokens[:, :4], torch.arange(-1, 4, device=h.DEVICE)
     t, seed = h.full(4, h.TEMPERATURE), h.full(4, 1, torch.int64)
     out = specdec_jit.verify_chain(logits, drafts)
     sampling = specdec_jit.Sampling(t, seed + 19, t, t / 8, seed, seed, convention="vllm")
     calls: dict[str, Callable[[], object]] = {
-        "softmax": lambda: specdec_jit.softmax(rows, t),
+        "softmax": lambda: specdec_jit.softmax(last, t),
         "verify_chain": lambda: specdec_jit.verify_chain(
             logits, drafts, temperature=t, seed=seed, offset=seed
         ),
@@ -52,9 +52,9 @@ def times() -> Iterator[tuple[str, float]]:
         ),
     }
     for name, call in calls.items():
-        yield name, _host_us(call)
+        yield name, {"us": {"ours": _host_us(call)}}
     try:
         peer = h.tokenspeed("thirdparty.cuda.flashinfer_softmax").softmax
     except ImportError:
         return
-    yield "TokenSpeed's softmax", _host_us(lambda: peer(rows, t))
+    yield "TokenSpeed's softmax", {"us": {"tokenspeed": _host_us(lambda: peer(last, t))}}

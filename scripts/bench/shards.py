@@ -77,14 +77,10 @@ def _measure(batch: int, mode: str) -> tuple[tuple[float, list[int]], ...]:
     return (our_us, sent), (their_us, [sliced[0][1:].nbytes])
 
 
-def report() -> None:
-    print(f"One of {RANKS} ranks: distributed.verify_chain / an all-gather and verify_chain")
+def rows() -> h.Rows:
     for mode, batch in product(("greedy", "top-k+p"), (1, 8, 32, 128)):
-        rows = [
-            (us, sum(sent) / 1e3, us + LATENCY_US * len(sent) + sum(sent) / BYTES_PER_US)
-            for us, sent in _measure(batch, mode)
-        ]
-        kernels, sent, projected = (f"{a:.1f} / {b:.1f}" for a, b in zip(*rows, strict=True))
-        print(
-            f"{mode} B={batch}: kernels {kernels} us | moved {sent} kB | projected {projected} us"
-        )
+        row: h.Row = {"us": {}, "bytes": {}, "projected": {}}
+        for name, (us, sent) in zip(("ours", "all-gather"), _measure(batch, mode), strict=True):
+            row["us"][name], row["bytes"][name] = us, sum(sent)
+            row["projected"][name] = us + LATENCY_US * len(sent) + sum(sent) / BYTES_PER_US
+        yield f"{mode} B={batch}", row

@@ -1,0 +1,1 @@
+"""Makes the manual's tables from the run that is stored in docs/run."""
