@@ -8,7 +8,7 @@ from specdec_jit._bench.report import Results, gain
 
 from .table import Table, slashed
 
-_ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
+ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 _HEADLINES = [
     ("8b", "the 8B shape with **made-up weights**, at batches of 1 / 32 / 128", "top-k+p"),
     ("trained", "a **trained** 135M model, at a batch of 128", "chat"),
@@ -50,7 +50,7 @@ def _headline(run: dict[str, Any]) -> Table:
 
     return [
         {"Model": model, "Requests": requests}
-        | {name: gains(run[f"{engine}-{kind}"], sampling) for engine, name in _ENGINES.items()}
+        | {name: gains(run[f"{engine}-{kind}"], sampling) for engine, name in ENGINES.items()}
         for kind, title, sampled in _HEADLINES
         for model, requests, sampling in (
             (title, "temperature 0.7 with top-k and top-p", sampled),
@@ -72,11 +72,11 @@ def tables(run: dict[str, Any]) -> dict[str, Table]:
         "headline": _headline(run),
         **{
             f"{engine} 8b": [_line(*each) for each in run[f"{engine}-8b"].items()]
-            for engine in _ENGINES
+            for engine in ENGINES
         },
         "trained": [
             _line(f"{name}, {case}", variants)
-            for engine, name in _ENGINES.items()
+            for engine, name in ENGINES.items()
             for case, variants in run[f"{engine}-trained"].items()
         ],
         "transformers": [_transformers(*each) for each in run["transformers"].items()],

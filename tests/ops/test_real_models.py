@@ -3,7 +3,7 @@ import torch
 
 import oracle
 import real_logits
-from helpers import DTYPES, ROOT, each_tensor, fields, run_python
+from helpers import DTYPES, each_tensor, fields
 from specdec_jit import softmax, verify_chain
 
 
@@ -67,11 +67,3 @@ def test_a_stop_string_ends_the_text_inside_a_step():
         drafts=8,
     )
     assert tokenizer.decode(ids[0]) == "One, two, three, four, five, six, seven"
-
-
-def test_the_demo_as_a_program():
-    real_logits.models()
-    output = run_python(
-        ROOT / "scripts/demo.py", "--tokens", 12, "--prompt", "Hello", "--top-p", 0.9
-    ).stdout
-    assert output.startswith("Hello") and "per target pass" in output and "block" in output

@@ -1,14 +1,11 @@
 import functools
 import re
-import shlex
 
 import pytest
 
 import real_logits
 from helpers import ROOT, run_python
-from specdec_jit import _cli
-
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+from manual import PAGES
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -39,16 +36,6 @@ def test_commands_name_real_scripts_and_flags():
         assert (ROOT / script).exists()
         for flag in re.findall(r"--[a-z-]+", rest):
             assert flag in help_of(script.replace("demo.sh", "demo.py")), (script, flag)
-
-
-def test_commands_of_the_package_parse(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "chats.jsonl").write_text('"A prompt"')
-    blocks = re.findall(r"```sh\n(.*?)```", "".join(page.read_text() for page in PAGES), re.DOTALL)
-    commands = re.findall(r"python -m specdec_jit (.*)", "".join(blocks))
-    assert len(commands) > 5
-    for command in commands:
-        _cli._parser().parse_args(shlex.split(command.partition(" -- ")[0], comments=True))
 
 
 @functools.cache

@@ -14,6 +14,9 @@ import venv
 from importlib.util import find_spec
 from pathlib import Path
 
+from torch.cuda import is_available
+
+import manual
 from helpers import ROOT
 
 
@@ -50,9 +53,10 @@ class Stage:
         )
 
 
-def build_image(folder, engine, kernels, preamble=""):
-    """Return the last stage, in which no compiler can be found."""
-    stages = []
+def build_image(folder, engine, preamble=""):
+    """Follow the manual's example. Return the last stage, in which no compiler can be found."""
+    (example,) = manual.commands(f"docker build --tag {engine}")
+    stages, given = [], dict(word.split("=") for word in example if "=" in word)
     for line in (ROOT / "Dockerfile").read_text().splitlines():
         step, _, rest = line.partition(" ")
         if step == "FROM":
@@ -60,7 +64,7 @@ def build_image(folder, engine, kernels, preamble=""):
             if " AS " not in rest:
                 stage.variables |= {"PATH": f"{stage.root}/venv/bin", "CXX": "", "CUDA_HOME": ""}
         elif step == "ARG" and rest.startswith("KERNELS="):
-            stage.variables["KERNELS"] = kernels
+            stage.variables["KERNELS"] = given.get("KERNELS", rest.split('"')[1])
         elif step == "ENV":
             stage.variables |= dict(own.split("=") for own in shlex.split(stage.within(rest)))
         elif step == "COPY":
@@ -80,6 +84,10 @@ def check_image(image, engine):
     """It is ready, uses nothing of the checkout, and fails its check for another GPU."""
     where = image.run("python3 -c 'import specdec_jit; print(specdec_jit.__file__)'").stdout
     assert where.startswith(f"{image.root}/venv")
+    for words in manual.commands("python -m specdec_jit check"):
+        done, finds_a_gpu = image.run(shlex.join(words)), "--arch" in words or is_available()
+        assert ("kernels for sm_90 are in" if finds_a_gpu else "no GPU here") in done.stdout
+        assert done.returncode == (0 if finds_a_gpu else 1)
     other = image.run("python3 -m specdec_jit check --arch 90 100")
     assert other.returncode == 1, other.stdout + other.stderr
     assert "which was tested" in other.stdout and "kernels for sm_90 are in" in other.stdout

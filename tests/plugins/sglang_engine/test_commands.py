@@ -12,10 +12,12 @@ from sglang.srt.speculative import eagle_utils
 from test_later_releases import CHANGED_RULES, later  # noqa: F401
 from test_whole_engine import SMALL
 
+import manual
 from helpers import run_python
 from image import build_image, check_image
 from specdec_jit import _check, _cli
 from specdec_jit._bench import command
+from specdec_jit._bench import sglang as bench
 from specdec_jit._launch.libraries import target_of
 from specdec_jit._plugins.sglang.port import Server
 
@@ -71,6 +73,13 @@ def test_bench_hands_the_engine_its_flags(tmp_path, monkeypatch):
     assert options.speculative_use_block_verification
 
 
+def test_the_engine_takes_the_manuals_examples_of_bench(tmp_path, monkeypatch):
+    monkeypatch.setattr(bench, "Sglang", started := mock.Mock())
+    for args in manual.benches("sglang", tmp_path):
+        bench.start(args, tmp_path, "plugin")
+        assert ServerArgs(**started.call_args.args[0]).speculative_algorithm.startswith("EAGLE")
+
+
 @pytest.mark.gpu
 def test_bench_compares_two_whole_engines(tmp_path):
     flags = [f"--attention-backend={SMALL['attention_backend']}", "--max-running-requests=4"]
@@ -90,4 +99,4 @@ def test_the_image(nvcc, tmp_path):
         "import sys; sys.modules['torchvision._meta_registrations'] = sys"  # see conftest
     )
     preamble = "" if torch.version.cuda else no_operators
-    check_image(build_image(tmp_path, "sglang", "--for sglang --arch 90", preamble), "sglang")
+    check_image(build_image(tmp_path, "sglang", preamble), "sglang")

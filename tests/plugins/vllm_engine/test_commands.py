@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import engines
 import pytest
@@ -11,9 +12,11 @@ from test_processes import LAUNCH
 from vllm.v1.worker.gpu.sample import logprob, output
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
+import manual
 from helpers import run_python
 from image import build_image, check_image
 from specdec_jit import _check, _cli
+from specdec_jit._bench.vllm import Vllm
 from specdec_jit._launch.libraries import target_of
 from specdec_jit._plugins.vllm import trial
 
@@ -64,6 +67,14 @@ def test_check_names_the_build_for_missing_kernels(
     assert re.search(r"(\d+) of \1 kernels are missing.* build --for vllm", capsys.readouterr().out)
 
 
+def test_the_engine_takes_the_manuals_examples_of_bench(tmp_path, monkeypatch):
+    monkeypatch.setattr(vllm, "LLM", started := mock.Mock())
+    for args in manual.benches("vllm", tmp_path):
+        Vllm(args, tmp_path, "plugin")
+        options = vllm.EngineArgs(**started.call_args.kwargs)
+        assert options.speculative_config["num_speculative_tokens"] == 3
+
+
 def test_bench_compares_two_whole_engines(tmp_path):
     arguments = engines.arguments(tmp_path) | {"num_gpu_blocks_override": 160}
     model, _ = arguments.pop("model"), arguments.pop("worker_extension_cls")
@@ -86,4 +97,4 @@ def test_bench_compares_two_whole_engines(tmp_path):
 
 @pytest.mark.slow
 def test_the_image(nvcc, tmp_path):
-    check_image(build_image(tmp_path, "vllm", "--for vllm --arch 90"), "vllm")
+    check_image(build_image(tmp_path, "vllm"), "vllm")
