@@ -1,6 +1,7 @@
-"""Counts and logs flagged requests, without ever waiting for the GPU."""
+"""Counts and logs flagged requests, without waiting for the GPU in any step."""
 
 import numpy as np
+import torch
 
 from ..core.faults import FaultLog
 from .port import VLLM, Samplers
@@ -16,6 +17,8 @@ class Faults:
         self._log = FaultLog(VLLM.log)
 
     def clear(self) -> None:
+        """For start-up, as it waits for the kernels that may yet count."""
+        torch.get_device_module(self.tensor.device).synchronize(self.tensor.device)
         self._table[:] = 0
 
     def count(self) -> int:

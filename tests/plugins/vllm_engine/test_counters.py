@@ -1,6 +1,8 @@
 """Each step of a request is counted once, under the route that it has taken."""
 
 import pytest
+import torch
+from platform_setup import DEVICE
 from steps import Request, Step, load, make_worker
 from test_drafts import drafting_worker
 
@@ -45,3 +47,22 @@ def test_flagged_steps_and_the_tuned_scales_are_among_the_totals():
     step.logits[0] = NAN
     step.run().num_sampled.tolist()  # waits for the GPU
     assert plugin.counters.totals()[1:] == (1, [], [1, 0.5, 1])
+
+
+def test_a_flag_of_the_warm_up_does_not_count_when_the_gpu_lags(monkeypatch):
+    worker = load(make_worker(64))
+    faults, backend = (
+        worker.model_runner.sampler.specdec_jit.faults,
+        torch.get_device_module(DEVICE),
+    )
+    late_flags, wait = [torch.ones_like(faults.tensor)], backend.synchronize
+
+    def catch_up(*device):
+        while late_flags:
+            faults.tensor += late_flags.pop()
+        wait(*device)
+
+    monkeypatch.setattr(backend, "synchronize", catch_up)
+    worker.compile_or_warm_up_model()
+    backend.synchronize()
+    assert faults.count() == 0
