@@ -38,7 +38,7 @@ def test_they_stay_wide_if_a_step_could_miss_the_hooks(reason, plugin, server, h
     if reason == "graphs":
         monkeypatch.setenv("SGLANG_ENABLE_EAGLE_POST_VERIFY_CUDA_GRAPH", "1")
     if reason == "untested":
-        monkeypatch.setattr(type(names.SGLANG), "is_tested", lambda _: False)
+        monkeypatch.setattr(names.SGLANG, "is_tested", lambda: False)
         monkeypatch.setattr("specdec_jit._plugins.sglang.trial.compare", mock.Mock())
     start(hopper, "dflash" if reason == "dflash" else "chain", model=(target := model()))
     assert plugin.is_active and logits_in(ForwardMode.TARGET_VERIFY, target) == torch.float32

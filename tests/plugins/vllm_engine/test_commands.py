@@ -71,7 +71,7 @@ def test_the_engine_takes_the_manuals_examples_of_bench(tmp_path, monkeypatch):
     monkeypatch.setattr(vllm, "LLM", started := mock.Mock())
     for args in manual.benches("vllm", tmp_path):
         Vllm(args, tmp_path, "plugin")
-        options = vllm.EngineArgs(**started.call_args.kwargs)
+        options = vllm.EngineArgs(**started.call_args.kwargs | {"model": str(tmp_path)})
         assert options.speculative_config["num_speculative_tokens"] == 3
 
 
