@@ -17,6 +17,10 @@ from figures.table import Table, filled
 ROOT = Path(__file__).resolve().parents[1]
 RUN = ROOT / "docs" / "run"
 PAGES = [ROOT / "README.md", ROOT / "docs" / "performance.md", ROOT / "docs" / "kernel-times.md"]
+FILES = [
+    f"{name}.json"
+    for name in ("kernels", "shards", "host", "cpu", "transformers", *engine_tables.BENCHES)
+]
 
 
 def stored() -> dict[str, Any]:
@@ -29,7 +33,7 @@ def tables(run: dict[str, Any]) -> dict[str, Table]:
 
 def _store(path: Path) -> None:
     results = json.loads(path.read_text())
-    if path.stem.startswith(tuple(engine_tables.ENGINES)):
+    if path.stem in engine_tables.BENCHES:
         results = engine_tables.condensed(results)
     rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
     (RUN / path.name).write_text(json.dumps(rounded) + "\n")
@@ -38,9 +42,9 @@ def _store(path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", nargs="*", type=Path, help="written by a benchmark's --json")
-    files, names = parser.parse_args().files, sorted(path.name for path in RUN.glob("*.json"))
-    if unknown := [str(path) for path in files if path.name not in names]:
-        parser.error(f"{unknown[0]} has to be named one of {', '.join(names)}")
+    files = parser.parse_args().files
+    if unknown := [path for path in files if path.name not in FILES]:
+        parser.error(f"{unknown[0]} has to be named one of {', '.join(FILES)}")
     for path in files:
         _store(path)
     made = tables(run := stored())

@@ -8,11 +8,12 @@ from specdec_jit._bench.report import Results, gain
 
 from .table import Table, slashed
 
-ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
+_ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 _HEADLINES = [
     ("8b", "the 8B shape with **made-up weights**, at batches of 1 / 32 / 128", "top-k+p"),
     ("trained", "a **trained** 135M model, at a batch of 128", "chat"),
 ]
+BENCHES = [f"{engine}-{kind}" for engine in _ENGINES for kind, *_ in _HEADLINES]
 _OF_STEPS = {"step_ms": ("Step ms", ".2f"), "gpu_us": ("GPU µs", ".0f")}
 
 
@@ -50,7 +51,7 @@ def _headline(run: dict[str, Any]) -> Table:
 
     return [
         {"Model": model, "Requests": requests}
-        | {name: gains(run[f"{engine}-{kind}"], sampling) for engine, name in ENGINES.items()}
+        | {name: gains(run[f"{engine}-{kind}"], sampling) for engine, name in _ENGINES.items()}
         for kind, title, sampled in _HEADLINES
         for model, requests, sampling in (
             (title, "temperature 0.7 with top-k and top-p", sampled),
@@ -68,16 +69,19 @@ def _transformers(texts: str, rates: dict[str, float]) -> dict[str, str]:
 
 
 def tables(run: dict[str, Any]) -> dict[str, Table]:
-    return {
+    """The engines get their tables once all their results are stored."""
+    made = {"transformers": [_transformers(*each) for each in run["transformers"].items()]}
+    if not run.keys() >= set(BENCHES):
+        return made
+    return made | {
         "headline": _headline(run),
         **{
             f"{engine} 8b": [_line(*each) for each in run[f"{engine}-8b"].items()]
-            for engine in ENGINES
+            for engine in _ENGINES
         },
         "trained": [
             _line(f"{name}, {case}", variants)
-            for engine, name in ENGINES.items()
+            for engine, name in _ENGINES.items()
             for case, variants in run[f"{engine}-trained"].items()
         ],
-        "transformers": [_transformers(*each) for each in run["transformers"].items()],
     }

@@ -9,6 +9,7 @@ import pytest
 import benchmark
 import manual
 import publish
+from figures.engine_tables import BENCHES
 from figures.table import filled
 from helpers import ROOT
 
@@ -53,7 +54,28 @@ def test_a_new_file_changes_its_own_figures_alone(copy, tmp_path):
     assert changed.startswith("| greedy B=1 | 777.7 |")
 
 
+def test_the_results_of_bench_become_tables(copy, tmp_path):
+    def figures(*rates):
+        return {"tokens_per_s": rates, "tokens_per_step": [2, 3], "step_ms": [7, 8, 90]}
+
+    variants = {"stock": figures(100, 200), "best": figures(110, 260), "plugin": figures(110, 260)}
+    results = json.dumps({f"{name} B=1": variants for name in ("top-k+p", "chat", "greedy")})
+    for name in BENCHES:
+        (tmp_path / f"{name}.json").write_text(results)
+    copy(*(f"{name}.json" for name in BENCHES))
+    tables = publish.tables(publish.stored())
+    assert {line["vLLM"] for line in tables["headline"]} == {"+20%"}
+    assert tables["sglang 8b"][0] == {
+        "Case": "top-k+p B=1",
+        "Step ms": "8.00 / 8.00 / 8.00",
+        "Tokens a step": "2.50 / 2.50 / 2.50",
+        "Tokens/s": "150 / 185 / 185",
+        "Gain over stock": "+20% ± 10.0",
+        "Gain over best": "+0% ± 0.0",
+    }
+
+
 def test_a_file_of_another_name_is_refused(copy, capsys):
     with pytest.raises(SystemExit):
         copy("run.json")
-    assert "run.json has to be named one of cpu.json" in capsys.readouterr().err
+    assert "run.json has to be named one of kernels.json" in capsys.readouterr().err
