@@ -10,6 +10,11 @@ engine=${wanted%%==*}
 : "${newest[$engine]:?the first argument must be vllm or sglang, with or without ==RELEASE}"
 [[ $wanted == *==* ]] && release=${wanted#*==} || release=${newest[$engine]}
 . "$(dirname "$0")/venv.sh"
+use_venv test
+if [ ! -d ".venv-$engine" ]; then  # It starts with hard links to those packages.
+  python -m venv --without-pip ".venv-$engine"
+  cp --archive --link .venv/lib/. ".venv-$engine/lib"
+fi
 use_venv test ".venv-$engine"
 needs=tests/plugins/${engine}_engine/requirements.txt
 stamp=.venv-$engine/installed-$engine

@@ -15,3 +15,7 @@ use_venv() {
     cp pyproject.toml "$stamp"
   fi
 }
+
+# Python compiles the few modules that it imports, which is much quicker than pip compiling all.
+export PIP_COMPILE=0
+unset PYTHONDONTWRITEBYTECODE

@@ -15,7 +15,7 @@ from jit.test_install import USE_EVERYTHING
 from specdec_jit import _cli, softmax
 from specdec_jit._jit.cache import Cache
 from specdec_jit._jit.loader import Prebuilder
-from specdec_jit._jit.spec import CPU, Target
+from specdec_jit._jit.spec import CPU, Cubin, Target
 from specdec_jit._launch import libraries
 from specdec_jit._launch.abi import SOURCES
 from specdec_jit._launch.modules import MODULES, PACKINGS, VARIANTS, artifacts_for
@@ -79,12 +79,16 @@ def test_a_prebuilt_folder(nvcc, tmp_path, caplog, monkeypatch, unload):
 
 @pytest.mark.parametrize("arch", [80, 100])
 def test_other_generations_compile(nvcc, tmp_path, arch):
-    """Every module, the general kernels, which have every feature, and every kind of tile."""
+    """Every module's GPU code, the general kernels, which have every feature, and every tile.
+
+    The host's code is the same as for sm_90.
+    """
+    modules = [Cubin(name, module.cuda[-1], 0) for name, module in MODULES.items()]
     general = [cubin for family in VARIANTS.values() for cubin in family.generals()]
     tiles = [
         c for c in VARIANTS["verify"].tuned() if "sampled_drafts_chains_filters_block" in c.name
     ]
     builder = Prebuilder(SOURCES, Target(arch), Cache(tmp_path))
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        built = list(pool.map(builder.build, [*MODULES.values(), *general, *tiles]))
+        built = list(pool.map(builder.build, [*general, *modules, *tiles]))
     assert len(tiles) == 12 and all(path.stat().st_size for path in built)

@@ -1,5 +1,6 @@
 """The manual's shell examples, as they are written but with less work to do."""
 
+import re
 import runpy
 import sys
 
@@ -58,6 +59,14 @@ def run(tmp_path, monkeypatch, capsys):
 def test_every_example_has_a_test():
     lines = map(" ".join, manual.commands())
     assert [line for line in lines if not line.startswith(tuple(TESTED_IN))] == []
+
+
+def test_the_text_too_names_real_scripts_and_flags(run):
+    text = "".join(page.read_text() for page in manual.PAGES)
+    for script, rest in re.findall(r"(scripts/\w+\.(?:py|sh))([^`#\n]*)", text):
+        assert (ROOT / script).exists()
+        for flag in re.findall(r"--[a-z-]+", rest):
+            assert flag in run(script.replace("demo.sh", "demo.py"), "--help"), (script, flag)
 
 
 def test_info_shows_the_exported_settings():

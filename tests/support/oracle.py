@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 
@@ -127,13 +128,16 @@ def edited(row, path=(), prompt=(), output=(), convention="transformers", **sett
     def number(name, default=0.0):
         return torch.tensor(settings.get(name, default), dtype=torch.float32)
 
+    @np.errstate(over="ignore", invalid="ignore")
     def add_biases():
         pairs = zip(settings.get("bias_ids", ()), settings.get("bias_values", ()), strict=True)
+        values = row.cpu().numpy()  # whose elements are far quicker to reach
         for token, value in pairs:
-            if token >= 0 and row[token].isinf() and row[token] == -value:
-                row[token] = -math.inf  # a ban outweighs a +inf
+            if token >= 0 and math.isinf(values[token]) and values[token] == -value:
+                values[token] = -math.inf  # a ban outweighs a +inf
             elif token >= 0:
-                row[token] += torch.tensor(value, dtype=torch.float32)
+                values[token] += np.float32(value)
+        row.copy_(torch.from_numpy(values))
 
     def repeat(seen):
         factor = number("repetition_penalty", 1.0)

@@ -4,6 +4,7 @@ Where there is no GPU, it also lets vLLM's GPU worker and model runner run on CP
 their Triton kernels interpreted.
 """
 
+import dataclasses
 import os
 import sys
 from types import ModuleType, SimpleNamespace
@@ -74,6 +75,25 @@ def interpret_triton():
     libdevice.log1p = lambda x: tl.core.tensor(
         interpreter.TensorHandle(np.log1p(x.handle.data), x.handle.dtype), x.type
     )
+
+
+def spare_the_interpreter():
+    """It spends half its time on work that changes no result."""
+    from triton.runtime import interpreter
+
+    # It looks for integer overflows, but reports them only in its debug mode.
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    # It patches the language again for each device function that a kernel calls.
+    patch, scope, patched = interpreter._patch_lang, interpreter._LangPatchScope, set()
+
+    def once_a_launch(function):
+        is_new = function.__module__ not in patched
+        patched.add(function.__module__)
+        return patch(function) if is_new else scope()
+
+    interpreter._patch_lang = once_a_launch
+    scope.restore = lambda self, restore=scope.restore: (patched.clear(), restore(self))
 
 
 def pose_as_an_h100():
@@ -147,6 +167,7 @@ def start_workers_on_the_cpu():
 
 if not HAS_GPU:
     interpret_triton()
+    spare_the_interpreter()
     pose_as_an_h100()
     start_workers_on_the_cpu()
     heads.LEAST_BYTES, heads.LEAST_TOKENS_A_ROW = 0, 1  # so that a tiny drafter gets a `DraftHead`
