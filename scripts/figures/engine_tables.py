@@ -24,7 +24,10 @@ def condensed(results: Results) -> Results:
         of_rounds = {name: figures[name] for name in ("tokens_per_s", "tokens_per_step")}
         return of_rounds | {name: [median(figures[name])] for name in _OF_STEPS if name in figures}
 
-    return {case: {name: kept(own) for name, own in all.items()} for case, all in results.items()}
+    return {
+        case: {name: kept(own) for name, own in variants.items()}
+        for case, variants in results.items()
+    }
 
 
 def _gain(variants: dict[str, Figures], over: str = "stock") -> tuple[float, float]:

@@ -57,8 +57,7 @@ def _gathered(cases: Cases, pattern: str, cell: Callable[[Row], str]) -> Table:
     lines: dict[str, dict[str, str]] = {}
     for name, row in cases.items():
         if at := re.fullmatch(pattern, name):
-            column = _CORNER_OPS.get(at["column"], at["column"])
-            lines.setdefault(at["line"], {"Case": at["line"]})[column] = cell(row)
+            lines.setdefault(at["line"], {"Case": at["line"]})[at["column"]] = cell(row)
     return list(lines.values())
 
 
@@ -95,6 +94,14 @@ def _slowdown(row: Row) -> str:
     return f"{row['us']['ours']:.1f} ({row['us']['ours'] / row['us']['ours ordinary']:.1f})"
 
 
+def _corners(cases: Cases) -> Table:
+    pattern = f"corner (?P<column>{'|'.join(_CORNER_OPS)}) (?P<line>.*)"
+    return [
+        {_CORNER_OPS.get(title, title): cell for title, cell in line.items()}
+        for line in _gathered(cases, pattern, _slowdown)
+    ]
+
+
 def _sharded(row: Row) -> dict[str, str]:
     return {
         "kB per rank": slashed((count / 1e3 for count in row["bytes"].values()), ",.1f"),
@@ -121,9 +128,7 @@ def tables(run: dict[str, Any]) -> dict[str, Table]:
         "propose": _by_batch(cases, "propose"),
         "heads": _by_batch(cases, "head", ".0f"),
         "adapters": _by_batch(cases, "swap"),
-        "corners": _gathered(
-            cases, f"corner (?P<column>{'|'.join(_CORNER_OPS)}) (?P<line>.*)", _slowdown
-        ),
+        "corners": _corners(cases),
         "shards": _listed(shards, "", _sharded),
         "host": _listed(host, "", lambda row: {"µs": slashed(row["us"].values())}),
         "cpu": _gathered(
