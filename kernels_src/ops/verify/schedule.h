@@ -87,10 +87,11 @@ inline Schedule choose_team(int64_t teams, Crowding crowding, int stripes, int f
     return Schedule{blocks, std::min<int>(divide_up(readers, blocks), most - 1), 0};
   };
   const int64_t at_once = teams * crowding.percent / 100;
+  // Larger blocks make smaller clusters, which reach more processors. That is worth it only to
+  // avoid a second wave, and only if two of them fit on a processor with all their readers.
+  const int largest = 2 * (16 + 1) <= capacity.warps ? 16 : 8;
   for (int stripes_each = 1; stripes_each <= crowding.most_stripes; stripes_each *= 2) {
-    // Larger blocks make smaller clusters, which reach more processors. That is worth it only to
-    // avoid a second wave.
-    const int most_warps = stripes_each == crowding.most_stripes ? 16 : 8;
+    const int most_warps = stripes_each == crowding.most_stripes ? largest : 8;
     for (int warps = fewest_warps; warps <= most_warps; warps *= 2) {
       const Schedule team = team_of(stripes_each, warps);
       if (at_once <= capacity.resident_teams(team.blocks, team.warps + 1)) return team;
