@@ -2,7 +2,6 @@
 
 import enum
 import importlib.metadata
-import importlib.util
 from collections.abc import Iterator, Sequence
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ from ._jit.spec import Target
 from ._launch.abi import SOURCES
 from ._launch.libraries import target_of
 from ._launch.selection import ENGINES, artifacts_in
+from ._plugins.core.engine import is_installed
 
 _USUAL_SIZE = 32768
 
@@ -44,7 +44,7 @@ class Deployment(NamedTuple):
 def check(deployment: Deployment, only: str | None = None) -> int:
     """Print the findings, and return the exit status."""
     wanted = [only] if only else list(ENGINES)
-    installed = [name for name in wanted if importlib.util.find_spec(name)]
+    installed = [name for name in wanted if is_installed(name)]
     if not installed:
         print(f"Found no {' or '.join(wanted)}. Install specdec_jit in the engine's environment.")
         return Verdict.FAILS.value

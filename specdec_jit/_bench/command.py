@@ -7,7 +7,6 @@ What follows `--` goes to the engine, as after its `serve` command.
 """
 
 import argparse
-import importlib.util
 import json
 import sys
 import time
@@ -17,6 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
 
+from .._plugins.core.engine import is_installed
 from . import made_up, report, sglang, vllm
 from .lineup import VARIANTS, EngineError, Lineup, Start, Turn
 from .workload import NAMED_SETTINGS, Case, parse_sampling, read_prompts
@@ -29,7 +29,7 @@ Plan = list[tuple[Case, str, Turn, bool]]  # each turn's variant too, and whethe
 
 def run(args: argparse.Namespace) -> int:
     """Return the exit status."""
-    if not importlib.util.find_spec(args.engine):
+    if not is_installed(args.engine):
         print(f"error: {args.engine} is not installed in this environment", file=sys.stderr)
         return 1
     try:

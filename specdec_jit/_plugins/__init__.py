@@ -1,4 +1,4 @@
-"""Replaces the sampler inside serving engines. Only `_specdec_jit_plugins` imports these.
+"""Replaces the sampler inside serving engines. Importing the library never imports these.
 
 Each engine has a package, in which `port` is the only module that reads the engine. `core` has what
 those packages share.

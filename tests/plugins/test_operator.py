@@ -4,6 +4,7 @@ import logging
 import subprocess
 import sys
 import threading
+from importlib.machinery import PathFinder
 from unittest import mock
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 import _specdec_jit_plugins as entry_points
 from helpers import environment
 from specdec_jit import _cli
-from specdec_jit._plugins.core import counters
+from specdec_jit._plugins.core import counters, engine
 from specdec_jit._plugins.core.drafts import Teacher
 
 
@@ -54,10 +55,16 @@ def test_the_last_steps_before_a_pause_are_logged(device, caplog, monkeypatch):
     )
 
 
-def test_check_fails_where_there_is_no_engine(capsys, monkeypatch):
-    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
-    assert _cli.main(["check"]) == 1
-    assert "Found no vllm or sglang" in capsys.readouterr().out
+@pytest.mark.parametrize("folders", [(), ("vllm", "sglang")], ids=["nothing", "clones"])
+def test_the_commands_fail_where_there_is_no_engine(folders, tmp_path, capsys, monkeypatch):
+    for name in folders:
+        (tmp_path / name).mkdir()
+    monkeypatch.setattr(
+        engine, "find_spec", lambda name: PathFinder.find_spec(name, [str(tmp_path)])
+    )
+    assert _cli.main(["check"]) == _cli.main(["bench", "vllm", "MODEL"]) == 1
+    said = capsys.readouterr()
+    assert "Found no vllm or sglang" in said.out and "vllm is not installed" in said.err
 
 
 @pytest.mark.parametrize(

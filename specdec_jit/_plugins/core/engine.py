@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
+from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,12 @@ from _specdec_jit_plugins import SWITCH, mode
 from ... import __version__
 
 UNSET = f"Unset {SWITCH} for this server"  # the remedy where the plugin has nothing to do
+
+
+def is_installed(package: str) -> bool:
+    """A mere folder of that name, such as a clone in the working directory, does not count."""
+    spec = find_spec(package)
+    return spec is not None and spec.origin is not None
 
 
 class Unsupported(Exception):
