@@ -72,11 +72,8 @@ def _transformers(texts: str, rates: dict[str, float]) -> dict[str, str]:
 
 
 def tables(run: dict[str, Any]) -> dict[str, Table]:
-    """The engines get their tables once all their results are stored."""
-    made = {"transformers": [_transformers(*each) for each in run["transformers"].items()]}
-    if not run.keys() >= set(BENCHES):
-        return made
-    return made | {
+    return {
+        "transformers": [_transformers(*each) for each in run["transformers"].items()],
         "headline": _headline(run),
         **{
             f"{engine} 8b": [_line(*each) for each in run[f"{engine}-8b"].items()]
