@@ -143,8 +143,11 @@ def main() -> None:
     if args.sweep or args.schedules:
         (sweep if args.sweep else schedules).report(args.only, args.json)
         return
-    chosen = host.rows() if args.host else shards.rows() if args.shards else None
-    report(torch.cuda.get_device_name(), chosen or rows(args.only, args.skip_peers), args.json)
+    if args.host or args.shards:
+        measured = (host if args.host else shards).rows()
+    else:
+        measured = rows(args.only, args.skip_peers)
+    report(torch.cuda.get_device_name(), measured, args.json)
 
 
 if __name__ == "__main__":

@@ -15,13 +15,14 @@ _HEADLINES = [
 ]
 BENCHES = [f"{engine}-{kind}" for engine in _ENGINES for kind, *_ in _HEADLINES]
 _OF_STEPS = {"step_ms": ("Step ms", ".2f"), "gpu_us": ("GPU µs", ".0f")}
+_OF_ROUNDS = {"tokens_per_step": ("Tokens a step", ".2f"), "tokens_per_s": ("Tokens/s", ".0f")}
 
 
 def condensed(results: Results) -> Results:
     """Keep the figures of each round, but only the medians of the steps."""
 
     def kept(figures: Figures) -> Figures:
-        of_rounds = {name: figures[name] for name in ("tokens_per_s", "tokens_per_step")}
+        of_rounds = {name: figures[name] for name in _OF_ROUNDS}
         return of_rounds | {name: [median(figures[name])] for name in _OF_STEPS if name in figures}
 
     return {
@@ -35,11 +36,9 @@ def _gain(variants: dict[str, Figures], over: str = "stock") -> tuple[float, flo
 
 
 def _line(case: str, variants: dict[str, Figures]) -> dict[str, str]:
-    forms = _OF_STEPS | {"tokens_per_step": ("Tokens a step", ".2f")}
-    forms["tokens_per_s"] = "Tokens/s", ".0f"
     cells = {
         title: slashed((mean(own[name]) for own in variants.values()), form)
-        for name, (title, form) in forms.items()
+        for name, (title, form) in (_OF_STEPS | _OF_ROUNDS).items()
         if name in variants["stock"]
     }
     for other in ("stock", "best"):

@@ -5,9 +5,10 @@ import statistics
 from collections.abc import Callable
 from typing import Any
 
+from bench.harness import Row
+
 from .table import Table, slashed
 
-Row = dict[str, Any]
 Cases = dict[str, Row]
 Cells = Callable[[Row], dict[str, str]]
 
